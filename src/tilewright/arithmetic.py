@@ -1,0 +1,71 @@
+"""What each scalar operation means, in NumPy. Folding, the interpreter and the simulator share this table."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array, DType
+
+
+def _divide(left: Array, right: Array) -> Any:
+    """Integers round towards zero."""
+    return left / right if left.dtype.kind == "f" else (left - np.fmod(left, right)) // right
+
+
+def _fused_multiply_add(left: Array, right: Array, addend: Array) -> Any:
+    return left.astype(np.float64) * right + addend
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": _divide,
+    "fma": _fused_multiply_add,
+    "maximum": np.maximum,  # NaN wins
+    "minimum": np.minimum,
+    "negate": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,  # ties go to the even neighbour
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "power": np.power,
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "select": np.where,
+    "cast": np.asarray,
+    "bitcast": np.asarray,
+}
+COMPARISONS = frozenset({"equal", "less", "less_equal"})
+TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "power"})
+
+
+def calculate(operation: str, dtype: DType, *operands: Array) -> Array:
+    with np.errstate(all="ignore"):
+        result = np.asarray(OPERATIONS[operation](*operands))
+        return result.view(dtype.numpy) if operation == "bitcast" else result.astype(dtype.numpy, copy=False)
+
+
+def identity_of(combiner: str, dtype: DType) -> float | int:
+    """The value of a reduction over no elements."""
+    if combiner in ("add", "or"):
+        return 0
+    if combiner in ("multiply", "and"):
+        return 1
+    if dtype.is_float:
+        return -math.inf if combiner == "maximum" else math.inf
+    limits = np.iinfo(dtype.numpy)
+    return int(limits.min if combiner == "maximum" else limits.max)

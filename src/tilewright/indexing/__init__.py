@@ -1,0 +1,1 @@
+"""Index arithmetic, index maps and layouts. Nothing here knows about tensors or hardware."""

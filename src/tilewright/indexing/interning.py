@@ -1,0 +1,20 @@
+"""Hash consing: equal nodes are one object, so comparing and hashing them costs nothing."""
+
+import threading
+from typing import Any
+from weakref import WeakValueDictionary
+
+_instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+class Interned(type):
+    """Metaclass of immutable nodes. Every field must be passed, by position."""
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        if (instance := _instances.get(key)) is not None:
+            return instance
+        instance = super().__call__(*fields)
+        with _lock:
+            return _instances.setdefault(key, instance)
