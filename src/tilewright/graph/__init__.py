@@ -1,0 +1,1 @@
+"""Graph IR: pure tensors with symbolic sizes, and the meaning of every op."""

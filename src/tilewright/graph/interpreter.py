@@ -1,0 +1,144 @@
+"""Evaluates Graph IR with NumPy. It folds constants and is the reference for checks; no compiled model uses it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import string
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.arithmetic import OPERATIONS, calculate, identity_of
+from tilewright.dtypes import Array
+from tilewright.errors import Error
+from tilewright.graph.ir import Constant, Graph, Structured, Tensor
+from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduce, Scalar, Source, Within
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.maps import Bounds, linearize
+
+
+class _Evaluation:
+    """Values over a nest of loops. Each loop is one array axis, which is 1 long in values that ignore it."""
+
+    def __init__(
+        self, loops: Sequence[Symbol], array_of: Callable[[Source], Array], sizes: Mapping[Symbol, int]
+    ) -> None:
+        self.loops, self.array_of, self.sizes = tuple(loops), array_of, sizes
+        self.shape = tuple(int(loop.extent.evaluate(sizes)) for loop in loops)
+        self.values: dict[Symbol, Any] = {**sizes, **dict(zip(loops, np.indices(self.shape, sparse=True), strict=True))}
+        self.results: dict[Scalar, Array] = {}
+
+    def __call__(self, node: Scalar) -> Array:
+        if node not in self.results:
+            value = np.asarray(self._evaluate(node))
+            self.results[node] = value.reshape((1,) * (len(self.loops) - value.ndim) + value.shape)
+        return self.results[node]
+
+    def _evaluate(self, node: Scalar) -> Any:
+        match node:
+            case Literal():
+                return node.value
+            case IndexValue():
+                return np.asarray(node.index.evaluate(self.values), np.int64)
+            case Within():
+                return self._holds(node.bounds)
+            case Apply():
+                return calculate(node.operation, node.dtype, *map(self, node.operands))
+            case Check():
+                if math.prod(self.shape) and np.any(self._holds(node.bounds) & ~self(node.condition)):
+                    raise Error(node.message)
+                return self(node.condition)
+            case Load():
+                return self._load(node)
+            case Reduce():
+                inner = _Evaluation(self.loops + node.loops, self.array_of, self.sizes)
+                axes = tuple(range(len(self.loops), len(inner.loops)))
+                operand = inner.spanning(node.operand, node.loops)
+                wide = operand.astype(np.float64) if node.dtype.is_float else operand
+                result = OPERATIONS[node.combiner].reduce(wide, axes, initial=identity_of(node.combiner, node.dtype))  # type: ignore[attr-defined]
+                return calculate("cast", node.dtype, result)
+            case Contract():
+                return self._contract(node)
+        raise AssertionError(node)
+
+    def spanning(self, node: Scalar, loops: Sequence[Symbol]) -> Array:
+        """The value of `node`, at full length along `loops`."""
+        value = self(node)
+        shape = [
+            full if loop in loops else n for loop, full, n in zip(self.loops, self.shape, value.shape, strict=True)
+        ]
+        return np.broadcast_to(value, shape)
+
+    def _holds(self, bounds: Bounds) -> Any:
+        return functools.reduce(np.logical_and, (bound.evaluate(self.values) for bound in bounds), np.True_)
+
+    def _contract(self, node: Contract) -> Array:
+        inner = _Evaluation(self.loops + node.loops, self.array_of, self.sizes)
+        left, right = (inner.spanning(operand, node.loops).astype(np.float64) for operand in node.children)
+        axes = string.ascii_letters[: len(inner.loops)]
+        with np.errstate(all="ignore"):
+            result = np.einsum(f"{axes},{axes}->{axes[: len(self.loops)]}", left, right, optimize=True)
+        return calculate("cast", node.dtype, result)
+
+    def _load(self, node: Load) -> Array:
+        self.values |= {symbol: self(value) for symbol, value in node.lookups}
+        flat = self.array_of(node.source).reshape(-1)
+        zero = np.zeros((), flat.dtype)
+        if not flat.size or not math.prod(self.shape):
+            return zero
+        offset = linearize(node.map.indices, node.source.shape)
+        value = None if node.lookups else self._strided(flat, offset)
+        if value is None:
+            value = flat.take(offset.evaluate(self.values), mode="clip")
+        return np.where(self._holds(node.map.bounds), value, zero) if node.map.bounds else value
+
+    def _strided(self, flat: Array, offset: Index) -> Array | None:
+        """An affine load as a view, which spares large weights an index array."""
+        strides = [offset.stride(loop) for loop in self.loops]
+        steps = [int(stride.evaluate(self.sizes)) for stride in strides if stride is not None]
+        if len(steps) < len(strides):
+            return None
+        start = int(offset.evaluate({**self.sizes, **dict.fromkeys(self.loops, 0)}))
+        reaches = [step * (count - 1) for step, count in zip(steps, self.shape, strict=True)]
+        before = max(0, -start - sum(reach for reach in reaches if reach < 0))
+        after = max(0, start + sum(reach for reach in reaches if reach > 0) + 1 - flat.size)
+        if before or after:
+            flat = np.pad(flat, (before, after))
+        shape = [count if step else 1 for step, count in zip(steps, self.shape, strict=True)]
+        return np.ndarray(
+            shape,
+            flat.dtype,
+            flat.view(np.uint8),
+            (before + start) * flat.itemsize,
+            [step * flat.itemsize for step in steps],
+        )
+
+
+def evaluate(
+    loops: Sequence[Symbol], body: Scalar, array_of: Callable[[Source], Array], sizes: Mapping[Symbol, int]
+) -> Array:
+    """`body` at every iteration of `loops`."""
+    return np.array(_Evaluation(loops, array_of, sizes).spanning(body, loops), order="C")
+
+
+def constant_array(source: Source) -> Array:
+    assert isinstance(source, Constant)
+    return source.array
+
+
+def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
+    """Run a graph op by op. Sums are taken in float64."""
+    arrays: dict[Source, Array] = {}
+    sizes: dict[Symbol, int] = {}
+    tensor: Tensor
+    for tensor, array in zip(graph.inputs, inputs, strict=True):
+        arrays[tensor] = np.asarray(array, order="C")
+        sizes |= {extent: n for extent, n in zip(tensor.shape, array.shape, strict=True) if isinstance(extent, Symbol)}
+    for tensor in graph.tensors():
+        if isinstance(tensor, Structured):
+            arrays[tensor] = evaluate(tensor.axes, tensor.body, arrays.__getitem__, sizes)
+        elif isinstance(tensor, Constant):
+            arrays[tensor] = tensor.array
+    return [arrays[tensor] for tensor in graph.outputs.values()]

@@ -1,0 +1,141 @@
+"""Graph IR.
+
+    graph  = inputs, named outputs, assumptions about sizes
+    tensor = Input | Constant | Structured(axes, body)
+
+A structured op gives each element as a scalar expression of its axes (see `scalar`). Views, padding, windows and
+gathers are loads with an index map; reductions and contractions are nodes of the body.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.dtypes import Array, DType
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.indexing.expression import ONE, ZERO, Index, IndexLike, Symbol, as_index, product, variable
+from tilewright.indexing.maps import Bound, IndexMap, Shape, extents
+
+_serial_numbers = itertools.count()
+
+
+class Tensor:
+    def __init__(self, name: str, dtype: DType, shape: Shape) -> None:
+        self.name, self.dtype, self.shape = name, dtype, shape
+        self.rank = len(shape)
+
+    @cached_property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return ()
+
+    def read(self, indices: Iterable[Index], bounds: Iterable[Bound] = ()) -> Scalar:
+        """The element at `indices`, or zero where a bound fails."""
+        return Load(self, IndexMap(tuple(indices)).restrict(bounds), ())
+
+
+class Input(Tensor):
+    pass
+
+
+class Constant(Tensor):
+    def __init__(self, array: Array, name: str = "constant") -> None:
+        super().__init__(name, DType.of(array.dtype), tuple(map(as_index, array.shape)))
+        self.array = np.asarray(array, order="C")
+
+    def read(self, indices: Iterable[Index], bounds: Iterable[Bound] = ()) -> Scalar:
+        if self.array.size == 1:
+            return scalar.masked(scalar.literal(self.array.reshape(()), self.dtype), tuple(bounds))
+        return super().read(indices, bounds)
+
+
+class Structured(Tensor):
+    def __init__(self, axes: tuple[Symbol, ...], body: Scalar, name: str = "") -> None:
+        super().__init__(name, body.dtype, extents(axes))
+        self.axes, self.body = axes, body
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(map(tensor_of, scalar.loads(self.body))))
+
+    @property
+    def is_view(self) -> bool:
+        """Whether an element costs nothing to compute, so that readers look straight through."""
+        if isinstance(self.body, Load):
+            return not self.body.lookups
+        return not self.body.children
+
+    def element(self, at: IndexMap) -> Scalar:
+        return scalar.masked(scalar.substitute(self.body, dict(zip(self.axes, at.indices, strict=True))), at.bounds)
+
+    def read(self, indices: Iterable[Index], bounds: Iterable[Bound] = ()) -> Scalar:
+        return self.element(IndexMap(tuple(indices), tuple(bounds))) if self.is_view else super().read(indices, bounds)
+
+
+@dataclass
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: dict[str, Tensor]
+    assumptions: list[Index] = field(default_factory=list)  # each is nonnegative, or the graph does not apply
+
+    def tensors(self) -> list[Tensor]:
+        return in_order(self.outputs.values())
+
+    def transform(self, rule: Callable[[Structured], Tensor]) -> Graph:
+        """Apply `rule` to every op, after its operands."""
+        results: dict[Tensor, Tensor] = {}
+
+        def redirect(node: Scalar) -> Scalar:
+            if not isinstance(node, Load) or (source := results.get(tensor_of(node), node.source)) is node.source:
+                return node
+            return scalar.cast(Load(source, node.map, node.lookups), node.dtype)
+
+        for tensor in self.tensors():
+            if isinstance(tensor, Structured):
+                body = scalar.rewrite(tensor.body, redirect)
+                results[tensor] = rule(tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
+        outputs = {name: results.get(tensor, tensor) for name, tensor in self.outputs.items()}
+        return Graph(self.inputs, outputs, self.assumptions)
+
+
+def tensor_of(load: Load) -> Tensor:
+    assert isinstance(load.source, Tensor)
+    return load.source
+
+
+def in_order(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The roots and all that they read, each tensor after its operands."""
+    ordered: list[Tensor] = []
+    seen: set[Tensor] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        tensor, expanded = stack.pop()
+        if expanded:
+            ordered.append(tensor)
+        elif tensor not in seen:
+            seen.add(tensor)
+            stack += [(tensor, True), *((operand, False) for operand in reversed(tensor.operands))]
+    return ordered
+
+
+def new_loops(shape: Iterable[IndexLike]) -> tuple[Symbol, ...]:
+    return tuple(variable(f"i{next(_serial_numbers)}", extent) for extent in shape)
+
+
+def positions(loops: Iterable[Symbol]) -> tuple[Index, ...]:
+    """The loops as indices. One that runs once is zero, so that it never shows up in a map."""
+    return tuple(ZERO if loop.extent is ONE else loop for loop in loops)
+
+
+def compute(shape: Sequence[IndexLike], element: Callable[[tuple[Index, ...]], Scalar]) -> Structured:
+    axes = new_loops(shape)
+    return Structured(axes, element(positions(axes)))

@@ -1,0 +1,93 @@
+"""Ops on each element alone."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from tilewright.arithmetic import TRANSCENDENTAL
+from tilewright.dtypes import DType
+from tilewright.errors import Error
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor, compute
+from tilewright.graph.ops.views import At, broadcast_indices, broadcast_shape
+from tilewright.graph.scalar import Apply, Literal, Scalar, apply, select
+
+_LARGEST_MULTIPLIED_POWER = 8
+
+
+def pointwise(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
+    """`function` of the operands' elements as they are stored, with broadcasting."""
+
+    def element(at: At) -> Scalar:
+        return function(*(operand.read(broadcast_indices(operand.shape, at)) for operand in operands))
+
+    return compute(broadcast_shape(*(operand.shape for operand in operands)), element)
+
+
+def arithmetic(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
+    """Like `pointwise`, for operands of one type. 16-bit floats are computed in float32 and rounded once."""
+    dtype = common_type(*operands)
+
+    def widened(*values: Scalar) -> Scalar:
+        result = function(*map(widen, values))
+        for node in scalar.walk(result):
+            if isinstance(node, Apply) and node.operation in TRANSCENDENTAL and node.dtype is not DType.FLOAT32:
+                raise Error(f"{node.operation} of {node.dtype} is not supported; cast to float32 first")
+        return scalar.cast(result, dtype) if result.dtype is dtype.computed else result
+
+    return pointwise(widened, *operands)
+
+
+def common_type(*operands: Tensor) -> DType:
+    types = list(dict.fromkeys(operand.dtype for operand in operands))
+    if len(types) > 1:
+        raise Error(f"the operands are {' and '.join(map(str, types))}; cast them to one type")
+    return types[0]
+
+
+def widen(value: Scalar) -> Scalar:
+    return scalar.cast(value, value.dtype.computed)
+
+
+def cast(x: Tensor, dtype: DType) -> Tensor:
+    return pointwise(lambda value: scalar.cast(value, dtype), x)
+
+
+def where(condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    common_type(chosen, otherwise)
+    if condition.dtype is not DType.BOOL:
+        raise Error(f"the condition is {condition.dtype}; it must be bool")
+    return pointwise(select, condition, chosen, otherwise)
+
+
+def divide(left: Scalar, right: Scalar, owner: str) -> Scalar:
+    """`owner` names the op in the error that an integer division by zero raises."""
+    if left.dtype.is_float:
+        return left / right
+    return left / select(scalar.check(~right.equals(0), f"{owner}: integer division by zero"), right, 1)
+
+
+def power(base: Scalar, exponent: Scalar) -> Scalar:
+    if isinstance(exponent, Literal) and float(exponent.value) in range(1, _LARGEST_MULTIPLIED_POWER + 1):
+        return functools.reduce(Scalar.__mul__, [base] * int(exponent.value))
+    return apply("power", base, exponent)
+
+
+def relu(x: Scalar) -> Scalar:
+    return apply("maximum", x, 0)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (apply("exp", -x) + 1)
+
+
+def gelu(x: Scalar) -> Scalar:
+    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
+
+
+def gelu_by_tanh(x: Scalar) -> Scalar:
+    return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+def is_nan(x: Scalar) -> Scalar:
+    return ~x.equals(x)

@@ -1,0 +1,81 @@
+"""Reductions, and the normalisations built from them."""
+
+from collections.abc import Collection
+
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor, compute, new_loops, positions
+from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
+from tilewright.graph.ops.views import At, reshape
+from tilewright.graph.scalar import Reduce, Scalar, apply
+from tilewright.indexing.expression import ONE, Symbol, product
+
+
+def reduce_over(combiner: str, loops: tuple[Symbol, ...], operand: Scalar) -> Scalar:
+    loops = tuple(loop for loop in loops if loop.extent is not ONE)
+    if operand.dtype is DType.BOOL:
+        combiner = {"maximum": "or", "minimum": "and"}.get(combiner, combiner)
+    return Reduce(combiner, loops, operand) if loops else operand
+
+
+def _reduce_wide(combiner: str, x: Tensor, axes: Collection[int]) -> Tensor:
+    """The reduced axes stay, with length 1, and 16-bit floats give float32."""
+    loops = new_loops(extent if axis in axes else ONE for axis, extent in enumerate(x.shape))
+
+    def element(at: At) -> Scalar:
+        return reduce_over(combiner, loops, widen(x.read(i + j for i, j in zip(at, positions(loops), strict=True))))
+
+    return compute([ONE if axis in axes else extent for axis, extent in enumerate(x.shape)], element)
+
+
+def _mean_wide(x: Tensor, axes: Collection[int]) -> Tensor:
+    count = scalar.index_value(product(x.shape[axis] for axis in axes))
+    if not x.dtype.is_float:
+        count = apply("maximum", count, 1)
+    return pointwise(lambda total: total / scalar.cast(count, total.dtype), _reduce_wide("add", x, axes))
+
+
+def reduce(combiner: str, x: Tensor, axes: Collection[int], keep_axes: bool) -> Tensor:
+    """`combiner` is add, multiply, maximum, minimum or mean."""
+    result = cast(_mean_wide(x, axes) if combiner == "mean" else _reduce_wide(combiner, x, axes), x.dtype)
+    return result if keep_axes else reshape(result, [n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor:
+    wide = cast(x, x.dtype.computed)
+    shifted = arithmetic(Scalar.__sub__, wide, _reduce_wide("maximum", wide, axes))
+    weights = arithmetic(lambda value: apply("exp", value), shifted)
+    total = _reduce_wide("add", weights, axes)
+    if logarithm:
+        return cast(arithmetic(lambda value, total: value - apply("log", total), shifted, total), x.dtype)
+    return cast(arithmetic(lambda weight, total: weight * (1 / total), weights, total), x.dtype)
+
+
+def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType) -> Tensor:
+    x = arithmetic(Scalar.__mul__, x, cast(scale, x.dtype))
+    return cast(x if shift is None else arithmetic(Scalar.__add__, x, cast(shift, x.dtype)), dtype)
+
+
+def _inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return arithmetic(lambda value: 1 / apply("sqrt", value + epsilon), variance)
+
+
+def layer_norm(
+    x: Tensor, axes: Collection[int], scale: Tensor, shift: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, the mean and the inverse standard deviation."""
+    wide = cast(x, x.dtype.computed)
+    mean = _mean_wide(wide, axes)
+    centered = arithmetic(Scalar.__sub__, wide, mean)
+    inverse = _inverse_deviation(_mean_wide(arithmetic(lambda value: value * value, centered), axes), epsilon)
+    return _scale_and_shift(arithmetic(Scalar.__mul__, centered, inverse), scale, shift, x.dtype), mean, inverse
+
+
+def batch_norm(x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+    """With stored statistics, over axis 1."""
+    wide = x.dtype.computed
+    scale, shift, mean, variance = (
+        cast(reshape(vector, [x.shape[1], *[ONE] * (x.rank - 2)]), wide) for vector in (scale, shift, mean, variance)
+    )
+    factor = arithmetic(Scalar.__mul__, scale, _inverse_deviation(variance, epsilon))
+    return _scale_and_shift(arithmetic(Scalar.__sub__, cast(x, wide), mean), factor, shift, x.dtype)

@@ -1,0 +1,171 @@
+"""Ops that move data without computing."""
+
+from collections.abc import Sequence
+
+from tilewright.dtypes import DType
+from tilewright.errors import Error
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor, compute, new_loops
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.graph.sizes import assume_equal, assume_nonnegative
+from tilewright.indexing.expression import ONE, ZERO, Index, product, total
+from tilewright.indexing.maps import Bound, IndexMap, Shape, delinearize, linearize
+
+At = tuple[Index, ...]
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Error(f"axis {axis} is out of range for rank {rank}; use {-rank} to {rank - 1}")
+    return axis % rank
+
+
+def with_axis(values: Sequence[Index], axis: int, *replacement: Index) -> At:
+    return (*values[:axis], *replacement, *values[axis + 1 :])
+
+
+def full(shape: Sequence[Index], value: Scalar) -> Tensor:
+    for extent in shape:
+        assume_nonnegative(extent, f"the shape {list(shape)} has a negative size")
+    return compute(shape, lambda _: value)
+
+
+def from_sizes(sizes: Sequence[Index]) -> Tensor:
+    """A vector that holds the given sizes."""
+
+    def element(at: At) -> Scalar:
+        value: Scalar = scalar.literal(0, DType.INT64)
+        for position, extent in enumerate(sizes):
+            value = scalar.select(scalar.within([Bound(at[0] - position, ONE)]), scalar.index_value(extent), value)
+        return value
+
+    return compute([len(sizes)], element)
+
+
+def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
+    problem = f"cannot reshape {list(x.shape)} to {list(shape)}: the element counts must agree"
+    assume_equal(x.size, product(shape), problem)
+    for extent in shape:
+        assume_nonnegative(extent, problem)
+    if x.size is ZERO:
+        return full(shape, scalar.literal(0, x.dtype))
+
+    def element(at: At) -> Scalar:
+        digits = iter(delinearize(linearize(at, shape), [extent for extent in x.shape if extent is not ONE]))
+        return x.read(ZERO if extent is ONE else next(digits) for extent in x.shape)
+
+    return compute(shape, element)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(order) != list(range(x.rank)):
+        raise Error(f"{list(order)} is not a permutation of the {x.rank} axes")
+    return compute([x.shape[axis] for axis in order], lambda at: x.read(at[order.index(a)] for a in range(x.rank)))
+
+
+def broadcast_shape(*shapes: Sequence[Index]) -> Shape:
+    problem = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}: sizes must agree or be 1"
+    result = [ONE] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if extent is not ONE:
+                result[axis] = extent if result[axis] is ONE else assume_equal(result[axis], extent, problem)
+    return tuple(result)
+
+
+def broadcast_indices(shape: Sequence[Index], at: Sequence[Index]) -> At:
+    return tuple(ZERO if n is ONE else index for n, index in zip(shape, at[len(at) - len(shape) :], strict=True))
+
+
+def expand(x: Tensor, shape: Sequence[Index]) -> Tensor:
+    for extent in shape:
+        assume_nonnegative(extent, f"the shape {list(shape)} has a negative size")
+    return compute(broadcast_shape(x.shape, shape), lambda at: x.read(broadcast_indices(x.shape, at)))
+
+
+def strided_slice(x: Tensor, axis: int, start: Index, count: Index, step: int = 1) -> Tensor:
+    """The caller has clamped the range to the axis."""
+    return compute(with_axis(x.shape, axis, count), lambda at: x.read(with_axis(at, axis, start + at[axis] * step)))
+
+
+def read_padded(x: Tensor, at: Sequence[Index], bounds: Sequence[Bound], fill: Scalar) -> Scalar:
+    value = x.read(at, bounds)
+    return value if fill is scalar.literal(0, x.dtype) else scalar.select(scalar.within(bounds), value, fill)
+
+
+def pad(x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Scalar) -> Tensor:
+    """Negative amounts cut."""
+    shape = [total(sizes) for sizes in zip(before, x.shape, after, strict=True)]
+    for extent in shape:
+        assume_nonnegative(extent, f"padding cuts more than the shape {list(x.shape)} has")
+
+    def element(at: At) -> Scalar:
+        inner = [index - low for index, low in zip(at, before, strict=True)]
+        bounds = [Bound(index, extent) for index, extent in zip(inner, x.shape, strict=True)]
+        return read_padded(x, inner, bounds, fill)
+
+    return compute(shape, element)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    problem = f"cannot join {[list(part.shape) for part in parts]} along axis {axis}: the other sizes must agree"
+    if any(part.rank != first.rank or part.dtype is not first.dtype for part in parts):
+        raise Error(f"{problem}, as must the types")
+    shape = with_axis(first.shape, axis, total(part.shape[axis] for part in parts))
+    for part in parts:
+        for left, right in zip(with_axis(shape, axis), with_axis(part.shape, axis), strict=True):
+            assume_equal(left, right, problem)
+
+    def join(parts: Sequence[Tensor], at: At, start: Index) -> Scalar:
+        """Halving keeps the expression shallow however many parts there are."""
+        if len(parts) == 1:
+            return parts[0].read(with_axis(at, axis, at[axis] - start), [Bound(at[axis] - start, parts[0].shape[axis])])
+        low, high = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        middle = start + total(part.shape[axis] for part in low)
+        return scalar.select(scalar.within([Bound(at[axis], middle)]), join(low, at, start), join(high, at, middle))
+
+    return compute(shape, lambda at: join(parts, at, ZERO))
+
+
+def _lookup(x: Tensor, at: Sequence[Index | Scalar], owner: str) -> Scalar:
+    """Read `x` where some coordinates are data. Negative ones count from the end; the rest are checked."""
+    indices, lookups, bounds = [], [], []
+    for axis, (position, extent) in enumerate(zip(at, x.shape, strict=True)):
+        if isinstance(position, Scalar):
+            if position.dtype.is_float:
+                raise Error(f"indices must be integers, not {position.dtype}")
+            value, length = scalar.cast(position, DType.INT64), scalar.index_value(extent)
+            value = scalar.select(value < 0, value + length, value)
+            message = f"{owner}: an index is out of range for axis {axis} of {x.name!r}; use -{extent} to {extent - 1}"
+            value = scalar.select(scalar.check(~(value < 0) & (value < length), message), value, 0)
+            if known := scalar.index_of(value):
+                position = known
+            else:
+                (position,) = new_loops([extent])
+                lookups.append((position, value))
+                bounds.append(Bound(ZERO, extent))  # an empty axis has no element 0 to fall back on
+        indices.append(position)
+    return Load(x, IndexMap(tuple(indices)).restrict(bounds), tuple(lookups)) if lookups else x.read(indices)
+
+
+def take(x: Tensor, indices: Tensor, axis: int, owner: str) -> Tensor:
+    """`owner` names the op in the error that an index out of range raises."""
+    end = axis + indices.rank
+    shape = with_axis(x.shape, axis, *indices.shape)
+    return compute(shape, lambda at: _lookup(x, [*at[:axis], indices.read(at[axis:end]), *at[end:]], owner))
+
+
+def take_points(x: Tensor, indices: Tensor, batch_rank: int, owner: str) -> Tensor:
+    """The last axis of `indices` holds coordinates into the axes of `x` that follow the batch axes."""
+    depth, end = indices.shape[-1].constant, indices.rank - 1
+    if depth is None or batch_rank + depth > x.rank:
+        raise Error(f"the last size of the indices is {indices.shape[-1]}; it must be at most {x.rank - batch_rank}")
+    for left, right in zip(x.shape[:batch_rank], indices.shape, strict=False):
+        assume_equal(left, right, f"the batch sizes of {list(x.shape)} and {list(indices.shape)} must agree")
+
+    def element(at: At) -> Scalar:
+        point = [indices.read([*at[:end], ZERO + axis]) for axis in range(depth)]
+        return _lookup(x, [*at[:batch_rank], *point, *at[end:]], owner)
+
+    return compute([*indices.shape[:-1], *x.shape[batch_rank + depth :]], element)

@@ -1,0 +1,96 @@
+"""Sliding windows, and pooling over them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.arithmetic import identity_of
+from tilewright.errors import Error
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor, compute, new_loops, positions
+from tilewright.graph.ops.elementwise import cast, widen
+from tilewright.graph.ops.reductions import reduce_over
+from tilewright.graph.ops.views import At, read_padded
+from tilewright.graph.scalar import Scalar
+from tilewright.graph.sizes import assume_nonnegative
+from tilewright.indexing.expression import ZERO, Index, ceil_divide, maximum, minimum, product
+from tilewright.indexing.maps import Bound
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter slides along one spatial axis."""
+
+    taps: Index
+    stride: int = 1
+    dilation: int = 1
+    before: Index = ZERO
+    after: Index = ZERO
+    round_up: bool = False  # keep a last window that hangs over the end
+
+    def __post_init__(self) -> None:
+        if self.stride < 1 or self.dilation < 1 or self.taps.is_below(1):
+            raise Error(f"filter size {self.taps}, stride {self.stride} and dilation {self.dilation} must be positive")
+
+    @property
+    def span(self) -> Index:
+        return (self.taps - 1) * self.dilation + 1
+
+    def count(self, length: Index) -> Index:
+        room = length + self.before + self.after - self.span
+        slack = self.stride - 1 if self.round_up else 0
+        assume_nonnegative(room + slack, f"a window of {self.span} does not fit in a padded size of {room + self.span}")
+        count = (room + slack) // self.stride + 1
+        return minimum(count, ceil_divide(length + self.before, self.stride)) if self.round_up else count
+
+    def position(self, output: Index, tap: Index) -> Index:
+        return output * self.stride + tap * self.dilation - self.before
+
+    def padded_to_keep_size(self, length: Index, extra_goes_after: bool) -> "Window":
+        padding = maximum((ceil_divide(length, self.stride) - 1) * self.stride + self.span - length, 0)
+        before = padding // 2 if extra_goes_after else padding - padding // 2
+        return Window(self.taps, self.stride, self.dilation, before, padding - before)
+
+
+def output_sizes(x: Tensor, windows: Sequence[Window]) -> list[Index]:
+    if x.rank != len(windows) + 2:
+        raise Error(
+            f"a filter with {len(windows)} spatial axes needs an input of rank {len(windows) + 2}, not {x.rank}"
+        )
+    return [window.count(length) for window, length in zip(windows, x.shape[2:], strict=True)]
+
+
+def slide(x: Tensor, windows: Sequence[Window], outputs: At, taps: At) -> tuple[list[Index], list[Bound]]:
+    pixel = [window.position(output, tap) for window, output, tap in zip(windows, outputs, taps, strict=True)]
+    return pixel, [Bound(position, length) for position, length in zip(pixel, x.shape[2:], strict=True)]
+
+
+def _pool(combiner: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    counts = output_sizes(x, windows)
+    loops = new_loops(window.taps for window in windows)
+    fill = scalar.literal(identity_of(combiner, x.dtype), x.dtype)
+
+    def element(at: At) -> Scalar:
+        pixel, bounds = slide(x, windows, at[2:], positions(loops))
+        return reduce_over(combiner, loops, widen(read_padded(x, [*at[:2], *pixel], bounds, fill)))
+
+    return compute([*x.shape[:2], *counts], element)
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return cast(_pool("maximum", x, windows), x.dtype)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
+    totals = _pool("add", x, windows)
+
+    def taps_inside(window: Window, output: Index, length: Index) -> Index:
+        low, high = (-window.before, length + window.after) if count_padding else (ZERO, length)
+        start = window.position(output, ZERO)
+        first, end = (ceil_divide(edge - start, window.dilation) for edge in (low, high))
+        return minimum(end, window.taps) - maximum(first, 0)
+
+    def element(at: At) -> Scalar:
+        count = product(map(taps_inside, windows, at[2:], x.shape[2:]))
+        return scalar.cast(totals.read(at) / scalar.cast(scalar.index_value(count), totals.dtype), x.dtype)
+
+    return compute(totals.shape, element)
