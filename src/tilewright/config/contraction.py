@@ -1,0 +1,266 @@
+"""What a config means for a contraction: how each tile is staged and copied, and whether it all fits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.config.copies import BulkCopy, Side, plan_copy
+from tilewright.config.lowering import LoweringConfig, Pair
+from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.indexing.expression import ONE, ceil_divide, variable
+from tilewright.indexing.layout import Layout, PanelLayout, Swizzle
+from tilewright.indexing.loops import Loops, Run
+from tilewright.indexing.maps import IndexMap
+from tilewright.targets import Target
+
+PRODUCER_SUBGROUPS = 4
+STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
+BARRIER_BYTES = 1024
+_LINE_BYTES, _ACCESS_BYTES = 128, 16  # all banks once, and one lane's widest access
+_PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
+_FMA_LANES = 4, 8
+_WORKING_REGISTERS = 56  # beside the accumulators, for addresses and the epilogue
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A tile of `value` over two runs, on its way through staged memory."""
+
+    value: Scalar
+    runs: tuple[Run, Run]
+    minor_axis: int
+    layout: PanelLayout
+    copy: BulkCopy | None  # None if lanes must copy it
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+
+
+def smallest_stride(value: Scalar, loops: Loops) -> float:
+    """How far apart neighbouring iterations of the innermost loop read."""
+    strides = (
+        load.map.indices[0].stride(loops[-1]) for load in scalar.loads(value) if loops and loops[-1] in load.symbols
+    )
+    return min((abs(stride.offset) for stride in strides if stride and stride.constant is not None), default=math.inf)
+
+
+@dataclass(frozen=True)
+class ContractionSchedule:
+    dispatch: Dispatch
+    target: Target
+    config: LoweringConfig
+
+    @property
+    def contraction(self) -> Contraction:
+        assert self.dispatch.contraction
+        return self.dispatch.contraction
+
+    @cached_property
+    def runs(self) -> tuple[Run, Run, Run]:
+        """Rows, columns and depth."""
+        contraction, padding = self.contraction, self.config.padding
+        return (
+            Run(contraction.rows, padding[0]),
+            Run(contraction.columns, padding[1]),
+            Run(contraction.depth, padding[2]),
+        )
+
+    @property
+    def uses_matrix(self) -> bool:
+        return self.target.matrix_for(self.contraction.left.dtype) is not None
+
+    @cached_property
+    def accumulator(self) -> Layout:
+        config = self.config
+        if self.uses_matrix and self.target.matrix:
+            return self.target.matrix.accumulator_layout(config.grid, config.subgroup)
+        if self.target.is_cpu:
+            return Layout.blocked(config.subgroup, (1, 1), (1, 1), config.thread)
+        return Layout.blocked(config.workgroup, config.grid, _FMA_LANES, config.thread)
+
+    @property
+    def consumer_subgroups(self) -> int:
+        return math.prod(self.config.grid) * (
+            self.target.matrix.subgroups if self.target.matrix and self.uses_matrix else 1
+        )
+
+    @cached_property
+    def operands(self) -> tuple[Staged, Staged]:
+        """The left and right tiles, each with its free run first and the depth second."""
+        return self._operand(0, self.contraction.left), self._operand(1, self.contraction.right)
+
+    def _operand(self, axis: int, value: Scalar) -> Staged:
+        runs, tile = (self.runs[axis], self.runs[2]), (self.config.workgroup[axis], self.config.reduction)
+        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+        if self.target.is_cpu:
+            value = scalar.cast(value, DType.FLOAT32)
+            if axis == 1:
+                return Staged(value, runs, 0, PanelLayout(tile[1], tile[0], self.config.subgroup[1]), None)
+            return Staged(value, runs, minor, PanelLayout(tile[1 - minor], tile[minor], tile[minor]), None)
+        # Only a panel of the full line width can be read across by the matrix instruction.
+        panel_bytes = _LINE_BYTES if minor == 0 else min(_LINE_BYTES, tile[1] * value.dtype.bytes)
+        shares = self.config.cluster if axis == 1 else 1
+        return self._staged(value, runs, tile, minor, panel_bytes, shares, has_depth=True)
+
+    def _staged(
+        self,
+        value: Scalar,
+        runs: tuple[Run, Run],
+        tile: Pair,
+        minor: int,
+        panel_bytes: int,
+        shares: int = 1,
+        has_depth: bool = False,
+    ) -> Staged:
+        size = value.dtype.bytes
+        swizzle = Swizzle(panel_bytes // size, _ACCESS_BYTES // size, _LINE_BYTES // size)
+        layout = PanelLayout(tile[1 - minor], tile[minor], swizzle.row_width, swizzle)
+        copy = None
+        if isinstance(value, Load) and not value.lookups and self.target.copy_engine:
+            major_side = Side(runs[1 - minor], layout.major // shares, has_depth and minor == 0)
+            minor_side = Side(runs[minor], layout.panel_width, has_depth and minor == 1)
+            copy = plan_copy(self.target.copy_engine, buffer_of(value), value.map, major_side, minor_side)
+        return Staged(value, runs, minor, layout, copy)
+
+    def _result_tile(self, load: Load, tile: Pair) -> Staged | None:
+        """A tile over the rows and columns, if the copy engine can move it."""
+        engine = self.target.copy_engine
+        if not engine or load.dtype.bytes not in (2, 4) or not self.contraction.rows:
+            return None
+        widths = (width for width in engine.panel_bytes if self.config.subgroup[1] * load.dtype.bytes % width == 0)
+        if (panel_bytes := next(widths, None)) is None:
+            return None
+        staged = self._staged(load, self.runs[:2], tile, 1, panel_bytes)
+        return staged if staged.copy else None
+
+    @cached_property
+    def epilogue_tiles(self) -> tuple[Staged, ...]:
+        """What the epilogue reads a different element of for each result, such as a residual."""
+        if not self.config.epilogue_stages:
+            return ()
+        depth = set(self.contraction.depth)
+        loads = (load for load in scalar.loads(*self.dispatch.values) if depth.isdisjoint(load.symbols))
+        tiles = (self._result_tile(load, self.config.workgroup) for load in loads)
+        return tuple(tile for tile in tiles if tile)
+
+    @cached_property
+    def result_piece(self) -> Staged | None:
+        """The rows of one subgroup by one panel: what a subgroup hands to the copy engine at a time."""
+        if not self.config.store_stages or not self.target.matrix or len(self.dispatch.results) != 1:
+            return None
+        (result,) = self.dispatch.results
+        rows = self.target.matrix.rows // self.target.matrix.subgroups
+        tile = self._result_tile(Load(result.buffer, IndexMap((result.offset,)), ()), (rows, self.config.subgroup[1]))
+        if tile is None or tile.copy is None or tile.copy.tensor_map.corners or tile.layout.swizzle is None:
+            return None
+        piece = PanelLayout(rows, tile.layout.panel_width, tile.layout.panel_width, tile.layout.swizzle)
+        return Staged(tile.value, tile.runs, 1, piece, tile.copy)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(operand.bytes for operand in self.operands)
+
+    @property
+    def staging_bytes(self) -> int:
+        config = self.config
+        if self.target.is_cpu:
+            return math.prod(config.workgroup) * DType.FLOAT32.bytes + sum(
+                x.bytes for x in self.operands if not self.is_read_in_place(x)
+            )
+        results = self.result_piece.bytes * config.store_stages * self.consumer_subgroups if self.result_piece else 0
+        epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
+        return self.stage_bytes * config.stages + epilogue + results + BARRIER_BYTES
+
+    def is_read_in_place(self, operand: Staged) -> bool:
+        """A CPU reads an operand where it lies if the register tile's accesses would be contiguous and unmasked."""
+        load = scalar.without_casts(operand.value)
+        if not self.target.is_cpu or not isinstance(load, Load) or load.lookups or load.map.bounds:
+            return False
+        free, depth = operand.runs
+        if operand is self.operands[0]:
+            return len(depth.loops) == 1 and load.map.indices[0].stride(depth.loops[0]) is ONE
+        width = self.config.subgroup[1]
+        panel, within, step = (
+            variable("panel", ceil_divide(free.extent, width)),
+            variable("within", width),
+            variable("step", depth.extent),
+        )
+        offset = load.map.indices[0].substitute(free.values(panel * width + within) | depth.values(step))
+        stride = offset.stride(step)
+        is_dense = (
+            stride is not None and stride.constant is not None and stride.constant * load.dtype.bytes < _PAGE_BYTES
+        )
+        return is_dense and offset.stride(within) is ONE and offset.is_within(buffer_of(load).size)
+
+    @property
+    def has_lane_copies(self) -> bool:
+        return any(operand.copy is None for operand in self.operands)
+
+    @property
+    def register_budgets(self) -> Pair:
+        """Registers for each lane of the producer and of the consumers, who get what the producer does not need."""
+        consumers = self.consumer_subgroups * self.target.lanes
+        producers = PRODUCER_SUBGROUPS * self.target.lanes
+        each = self.target.registers // (consumers + producers) // 8 * 8
+        if each >= 256:
+            return 255, 255
+        producer = min(each, 104 if self.has_lane_copies else 40 if each > 128 else 32)
+        return producer, min(232, (each * (consumers + producers) - producer * producers) // consumers // 8 * 8)
+
+    def problem(self) -> str | None:
+        """Why the config cannot be used, with the arithmetic."""
+        if problem := self.config.tiling_problem():
+            return problem
+        if problem := self._cpu_problem() if self.target.is_cpu else self._gpu_problem():
+            return problem
+        if self.staging_bytes > self.target.staging_bytes:
+            return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {self.target.staging_bytes}"
+        return None
+
+    def _cpu_problem(self) -> str | None:
+        config = self.config
+        if config.thread != (1, self.target.float_vector):
+            return f"the thread tile must be one vector, (1, {self.target.float_vector})"
+        if (config.stages, config.cluster, config.padding) != (1, 1, (1, 1, 1)):
+            return "a CPU has one stage, no clusters and no padding"
+        if (needed := math.prod(config.lanes) + config.lanes[1] + 1) > self.target.registers:
+            return f"a subgroup tile of {config.subgroup} needs {needed} vector registers, of {self.target.registers}"
+        return None
+
+    def _gpu_problem(self) -> str | None:
+        config, matrix = self.config, self.target.matrix
+        depth_bytes = config.reduction * self.contraction.left.dtype.bytes
+        if depth_bytes not in (32, 64) and depth_bytes % _LINE_BYTES:
+            return f"a reduction step of {depth_bytes} bytes must be 32, 64 or a multiple of {_LINE_BYTES}"
+        if self.consumer_subgroups % PRODUCER_SUBGROUPS or self.consumer_subgroups > 3 * PRODUCER_SUBGROUPS:
+            return f"there are {self.consumer_subgroups} consumer subgroups; use 4, 8 or 12"
+        if matrix and self.uses_matrix:
+            if config.subgroup[0] % matrix.rows or config.subgroup[1] % 16 or config.subgroup[1] > matrix.most_columns:
+                return f"{matrix.name} takes rows in {matrix.rows}s, and up to {matrix.most_columns} columns in 16s"
+            right = self.operands[1]
+            if right.minor_axis == 0 and config.grid[1] > 1 and config.subgroup[1] % right.layout.panel_width:
+                return f"teams must start on a panel of {right.layout.panel_width} columns"
+        elif (
+            config.lanes[0] % _FMA_LANES[0]
+            or config.lanes[1] % _FMA_LANES[1]
+            or config.store_stages
+            or config.epilogue_stages
+        ):
+            return f"without a matrix instruction, lanes form a grid of {_FMA_LANES} and store directly"
+        accumulators = math.prod(config.workgroup) // (self.consumer_subgroups * self.target.lanes)
+        if accumulators + _WORKING_REGISTERS > self.register_budgets[1]:
+            return f"{accumulators} accumulators + {_WORKING_REGISTERS} exceed {self.register_budgets[1]} registers"
+        if config.stages < 2:
+            return "a slot is released only once the next is in use, so there must be at least 2 stages"
+        right = self.operands[1]
+        if config.cluster > 1 and (
+            config.cluster != 2 or self.has_lane_copies or right.layout.major % (8 * config.cluster)
+        ):
+            return "a cluster is 2 workgroups whose operands the copy engine loads, each half of the right one"
+        return None

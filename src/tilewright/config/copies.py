@@ -1,0 +1,220 @@
+"""Works out how a copy engine can move a tile of an access, if it can.
+
+The engine knows boxes of strided tensors; a dispatch has a flat offset and bounds. Each bound is an axis of such a
+tensor, and each loop that no bound mentions is another:
+
+    x[3584*h + 3584*r + 64*w + 64*s + c - 3648  if 0 <= h + r - 1 < 56 and 0 <= w + s - 1 < 56]
+
+has the axes c, (w + s - 1) and (h + r - 1), and whatever lies outside them is the zero padding. A tile whose long side
+runs over several axes, here the pixels (h, w), is copied in im2col mode.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.buffers import Buffer, TensorMap
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, variable
+from tilewright.indexing.loops import Nest, Run
+from tilewright.indexing.maps import IndexMap
+from tilewright.targets import CopyEngine
+
+
+class Side(NamedTuple):
+    """One side of a box."""
+
+    run: Run
+    length: int
+    needs_zeros: bool = False  # past the end of the run; true of a depth, where garbage would be summed
+
+
+@dataclass(frozen=True)
+class BulkCopy:
+    tensor_map: TensorMap
+    major: Run
+    minor: Run
+    coordinates: tuple[Index, ...]
+    window_offsets: tuple[Index, ...]  # in im2col mode
+
+    def at(self, major: Index, minor: Index) -> dict[Symbol, Index]:
+        """The loops' values at the box whose first element is at these positions of its runs."""
+        return self.major.values(major) | self.minor.values(minor)
+
+
+class _Axis(NamedTuple):
+    coordinate: Index
+    extent: Index
+    stride: Index
+
+    @property
+    def is_window(self) -> bool:
+        return not (isinstance(self.coordinate, Symbol) and self.coordinate.extent is self.extent)
+
+
+class _UnsuitableError(Exception):
+    pass
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _UnsuitableError
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_copy(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, minor: Side) -> BulkCopy | None:
+    try:
+        return _plan(engine, buffer, access, major, minor)
+    except _UnsuitableError:
+        return None
+
+
+def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, minor: Side) -> BulkCopy:
+    access, major = _merge_run(access, major)
+    access, minor = _merge_run(access, minor)
+    start, axes = _axes_of(access)
+    unit = _Axis(ZERO, ONE, as_index(engine.alignment_bytes // buffer.dtype.bytes))
+
+    _require(minor.run.loops and _stays_in_inner_loop(minor))
+    channels, step = _take(axes, minor.run.loops[-1])
+    _require(step == 1 and channels.stride is ONE and _ends_in_zeros(minor, channels))
+
+    corners = None
+    offsets: tuple[Index, ...] = ()
+    if _stays_in_inner_loop(major):
+        rows, step = _take(axes, major.run.loops[-1]) if major.run.loops else (unit, 1)
+        _require(not major.run.loops or _ends_in_zeros(major, rows))
+        axes = [channels, rows, *_merge_axes(axes, major.run, minor.run)]
+        padding = (1,) * (len(axes) - 2)
+        box, steps = (minor.length, major.length * step, *padding), (1, step, *padding)
+        coordinates = tuple(axis.coordinate for axis in axes)
+    else:
+        _require(major.run.multiple == 1)
+        axes, coordinates, steps, corners, offsets = _pixel_axes(engine, axes, channels, major, minor, unit)
+        box = minor.length, major.length
+
+    _require(len(axes) <= engine.most_axes and max(box) <= engine.longest_side and max(steps) <= engine.largest_step)
+    for distance in (start, *(axis.stride for axis in axes[1:])):
+        _require(distance.is_nonnegative and distance.alignment * buffer.dtype.bytes % engine.alignment_bytes == 0)
+    _require(_starts_aligned(engine, buffer, coordinates[0], minor))
+    extents, strides = tuple(axis.extent for axis in axes), tuple(axis.stride for axis in axes)
+    tensor_map = TensorMap(buffer, start, extents, strides, box, steps, minor.length * buffer.dtype.bytes, corners)
+    return BulkCopy(tensor_map, major.run, minor.run, coordinates, offsets)
+
+
+def _starts_aligned(engine: CopyEngine, buffer: Buffer, coordinate: Index, minor: Side) -> bool:
+    """A box must start on an aligned address. The tile's own position does; a shift by other loops may not."""
+    return (coordinate - minor.run.loops[-1]).alignment * buffer.dtype.bytes % engine.alignment_bytes == 0
+
+
+def _merge_run(access: IndexMap, side: Side) -> tuple[IndexMap, Side]:
+    """Loops that another operand keeps apart may be contiguous in this one."""
+    if side.run.extent is not Run(side.run.loops).extent:
+        return access, side
+    nest = Nest(side.run.loops, [*access.indices, *(bound.position for bound in access.bounds)]).merge_contiguous()
+    multiple = side.run.multiple if side.run.multiple % side.length == 0 else 1
+    return access.substitute(nest.values), side._replace(run=Run(tuple(nest.loops), multiple))
+
+
+def _stays_in_inner_loop(side: Side) -> bool:
+    return len(side.run.loops) < 2 or side.run.shape[-1].alignment % side.length == 0
+
+
+def _ends_in_zeros(side: Side, axis: _Axis) -> bool:
+    """A window goes on after its loop has ended, so only an axis of the loop's own stops the copy there."""
+    return not side.needs_zeros or not axis.is_window or side.run.inner_extent.alignment % side.length == 0
+
+
+def _axes_of(access: IndexMap) -> tuple[Index, list[_Axis]]:
+    (offset,), axes = access.indices, []
+    for bound in sorted(access.bounds, key=lambda bound: bound.always_holds):
+        if not bound.position.variables <= offset.variables:
+            _require(bound.always_holds)
+            continue
+        steps = {loop: bound.position.stride(loop) for loop in bound.position.variables}
+        loop = next((loop for loop in sorted(steps, key=str) if steps[loop] is ONE), None) or min(
+            steps, key=str, default=None
+        )
+        _require(loop and steps[loop] and offset.stride(loop))
+        assert loop
+        stride = offset.coefficient(loop) // bound.position.coefficient(loop)
+        offset -= stride * bound.position
+        _require(offset.variables.isdisjoint(steps) and not bound.extent.variables)
+        axes.append(_Axis(bound.position, bound.extent, stride))
+    for atom in offset.atoms:
+        if atom.variables:
+            stride = offset.coefficient(atom)
+            _require(atom.range and atom.is_nonnegative and not stride.variables)
+            assert atom.range
+            offset -= stride * atom
+            axes.append(_Axis(atom, atom.range[1] + 1, stride))
+    return offset, axes
+
+
+def _take(axes: list[_Axis], loop: Symbol) -> tuple[_Axis, int]:
+    """Remove the one axis that `loop` walks along. Also returns the loop's step there."""
+    found = [axis for axis in axes if loop in axis.coordinate.symbols]
+    _require(len(found) == 1)
+    step = found[0].coordinate.stride(loop)
+    _require(step and step.constant and step.constant > 0)
+    assert step
+    axes.remove(found[0])
+    return found[0], step.offset
+
+
+def _merge_axes(axes: list[_Axis], *runs: Run) -> list[_Axis]:
+    """Join contiguous axes. The outermost loop of a run may overshoot, and only an axis's end can stop it."""
+    overshooting = {run.loops[0] for run in runs if run.loops}
+    for inner in axes:
+        for outer in axes:
+            in_range = inner.coordinate.is_within(inner.extent) and overshooting.isdisjoint(inner.coordinate.symbols)
+            if outer is not inner and in_range and outer.stride is inner.stride * inner.extent:
+                merged = _Axis(
+                    outer.coordinate * inner.extent + inner.coordinate, outer.extent * inner.extent, inner.stride
+                )
+                return _merge_axes([merged, *(axis for axis in axes if axis not in (inner, outer))], *runs)
+    return axes
+
+
+def _pixel_axes(
+    engine: CopyEngine, others: list[_Axis], channels: _Axis, major: Side, minor: Side, unit: _Axis
+) -> tuple[
+    list[_Axis], tuple[Index, ...], tuple[int, ...], tuple[tuple[Index, ...], tuple[Index, ...]], tuple[Index, ...]
+]:
+    """The axes, coordinates, steps, corners and window offsets of an im2col copy."""
+    walked = [(loop, *_take(others, loop)) for loop in reversed(major.run.loops)]
+    images = unit if walked[-1][1].is_window else walked.pop()[1]
+    for axis in others:
+        if (
+            axis.stride is channels.extent
+            and not axis.is_window
+            and _ends_in_zeros(minor, channels._replace(coordinate=ZERO))
+        ):
+            channels = _Axis(channels.coordinate + axis.coordinate * axis.stride, axis.extent * axis.stride, ONE)
+        else:  # an axis that the pixels do not move along: a window of one position, reached by its offset
+            walked.append((variable("still", 1), axis, 1))
+    _require(1 <= len(walked) <= len(engine.corner_bits))
+    limit = 1 << engine.corner_bits[len(walked) - 1]
+
+    lower, upper, offsets, starts = [], [], [], []
+    for loop, axis, step in walked:
+        moving = loop * step if loop in axis.coordinate.symbols else ZERO
+        shift = axis.coordinate - moving
+        _require(shift.range)
+        assert shift.range
+        lower.append(shift.range[0])
+        upper.append((loop.extent - 1) * step + lower[-1] - (axis.extent - 1))
+        offsets.append(shift - lower[-1])
+        starts.append(moving + lower[-1])
+        _require(offsets[-1].is_below(limit) and (lower[-1] + limit // 2).is_within(limit))
+        # With a dynamic size the upper corner is within one step of where the padding puts it.
+        _require(
+            all(
+                -limit // 2 <= upper[-1].evaluate(dict.fromkeys(upper[-1].symbols, n)) < limit // 2
+                for n in range(1000, 1008)
+            )
+        )
+    axes = [channels, *(axis for _, axis, _ in walked), images]
+    steps = (1, *(step for _, _, step in walked), 1)
+    return axes, (channels.coordinate, *starts, images.coordinate), steps, (tuple(lower), tuple(upper)), tuple(offsets)

@@ -1,0 +1,54 @@
+"""The one value that drives all tiling."""
+
+from dataclasses import dataclass
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class LoweringConfig:
+    """Tile sizes in elements, as (rows, columns).
+
+    For a contraction those are its free axes. For any other dispatch, the rows are independent of each other and the
+    columns are what each row reduces over. A GPU runs the subgroups of a workgroup side by side, a CPU in turn.
+    """
+
+    workgroup: Pair
+    reduction: int  # the step of the sequential reduction loop
+    subgroup: Pair  # with a matrix instruction, the tile of the team of subgroups that issues it
+    thread: Pair  # the vector that a lane holds in one register
+    padding: tuple[int, int, int] = (1, 1, 1)  # what the innermost row, column and depth loops are rounded up to
+    stages: int = 1  # slots in the ring of operand tiles
+    epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory
+    store_stages: int = 0  # slots of each subgroup for results on their way out; with none, lanes store directly
+    cluster: int = 1  # workgroups, adjacent along the rows, that share their right operand
+    splits: int = 1  # workgroups that share one reduction
+
+    @property
+    def grid(self) -> Pair:
+        """How many subgroup tiles make a workgroup's."""
+        return self.workgroup[0] // self.subgroup[0], self.workgroup[1] // self.subgroup[1]
+
+    @property
+    def lanes(self) -> Pair:
+        return self.subgroup[0] // self.thread[0], self.subgroup[1] // self.thread[1]
+
+    def tiling_problem(self) -> str | None:
+        if (
+            min(
+                *self.workgroup,
+                *self.subgroup,
+                *self.thread,
+                *self.padding,
+                self.reduction,
+                self.stages,
+                self.cluster,
+                self.splits,
+            )
+            < 1
+        ):
+            return "every size and count must be at least 1"
+        for outer, inner in (self.workgroup, self.subgroup), (self.subgroup, self.thread):
+            if outer[0] % inner[0] or outer[1] % inner[1]:
+                return f"a tile of {outer} cannot be cut into tiles of {inner}"
+        return None

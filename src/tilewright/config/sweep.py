@@ -1,0 +1,158 @@
+"""What a config means for a dispatch without a contraction, and which config to use.
+
+Such a dispatch is a *sweep*: independent rows, each of which reduces over columns any number of times and then writes
+its results. Elementwise ops have no reductions, pooling writes one result a row, and softmax writes one a column.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.config.contraction import smallest_stride
+from tilewright.config.lowering import LoweringConfig
+from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.splitting import can_split
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Reduction
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.layout import Layout
+from tilewright.indexing.loops import Loops, Run
+from tilewright.indexing.maps import trip_count
+from tilewright.targets import Target
+
+_GPU_THREADS = 256
+_GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
+_CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay handing it out
+
+
+@dataclass(frozen=True)
+class Sweep:
+    dispatch: Dispatch
+
+    @cached_property
+    def reductions(self) -> list[Reduction]:
+        return scalar.reductions(*self.dispatch.values)
+
+    @cached_property
+    def rows(self) -> Loops:
+        if not self.reductions:
+            return self.dispatch.loops
+        return tuple(loop for loop in self.dispatch.loops if any(loop in node.symbols for node in self.reductions))
+
+    @property
+    def columns(self) -> Loops:
+        return tuple(loop for loop in self.dispatch.loops if loop not in self.rows)
+
+    @cached_property
+    def vector_axis(self) -> int:
+        """The axis along which memory is contiguous."""
+        if not self.reductions:
+            return 0
+        if self.columns:
+            return int(self.columns[-1] is self.dispatch.loops[-1])
+        node = self.reductions[0]
+        is_short = node.loops[-1].extent.is_below(8) and bool(self.rows)
+        return int(not is_short and smallest_stride(node, node.loops) <= smallest_stride(node, self.rows))
+
+
+@dataclass(frozen=True)
+class SweepSchedule:
+    dispatch: Dispatch
+    target: Target
+    config: LoweringConfig
+
+    @cached_property
+    def sweep(self) -> Sweep:
+        return Sweep(self.dispatch)
+
+    def run(self, loops: Loops, axis: int) -> Run:
+        return Run(loops, self.config.padding[axis])
+
+    @property
+    def subgroups(self) -> int:
+        return 1 if self.target.is_cpu else math.prod(self.config.grid)
+
+    @cached_property
+    def layout(self) -> Layout:
+        config = self.config
+        if self.target.is_cpu:
+            return Layout.blocked(config.subgroup, (1, 1), (1, 1), config.thread)
+        return Layout.blocked(config.workgroup, config.grid, config.lanes, config.thread)
+
+    def problem(self) -> str | None:
+        config = self.config
+        if problem := config.tiling_problem():
+            return problem
+        if math.prod(config.lanes) != self.target.lanes:
+            return (
+                f"a subgroup tile of {config.subgroup} takes {math.prod(config.lanes)} lanes, not {self.target.lanes}"
+            )
+        if min(config.thread) != 1 or max(config.thread).bit_count() != 1:
+            return f"the thread tile {config.thread} must be one vector whose length is a power of two"
+        if self.subgroups * self.target.lanes > 1024:
+            return f"{self.subgroups} subgroups are more than 1024 threads"
+        if config.reduction != self.layout.shape[1] or (not self.sweep.reductions and config.reduction != 1):
+            return f"the reduction step must be {self.layout.shape[1]}: what the lanes cover, or 1 if unused"
+        if config.splits > 1 and not can_split(self.dispatch):
+            return "only a dispatch with one reduction and one result a row can be split"
+        return None
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << max(0, math.ceil(least) - 1).bit_length()
+
+
+def choose_sweep_config(
+    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], may_split: bool
+) -> LoweringConfig:
+    def value(index: Index) -> int:
+        return max(1, int(index.evaluate(sizes)))
+
+    sweep = Sweep(dispatch)
+    axis = sweep.vector_axis
+    along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
+    inner = along[-1].extent.constant if along else 1
+    if target.is_cpu:
+        # Several registers at once hide latency, but a dynamic row may well be short.
+        widest = target.float_vector * (1 if inner is None and (axis or len(along) > 1) else 4)
+    else:
+        widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in dispatch.parameters))
+    width = widest
+    while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
+        width //= 2
+    thread = (1, width) if axis else (width, 1)
+
+    rows = value(Run(sweep.rows, thread[0]).extent)
+    length = max((value(trip_count(node.loops)) for node in sweep.reductions), default=1)
+    row_vectors, column_vectors = -(-rows // thread[0]), -(-length // thread[1])
+    if target.is_cpu:
+        subgroup = thread
+        per_workgroup = min(
+            _power_of_two(_CPU_ELEMENTS / (length * thread[0])),
+            max(1, 1024 // (width * length) + row_vectors // target.units),
+        )
+        workgroup = thread[0] * _power_of_two(per_workgroup), thread[1]
+        wanted_splits = min(4 * target.units // row_vectors, length * thread[0] // (4 * _CPU_ELEMENTS))
+    else:
+        spare = target.units * _GPU_THREADS_PER_UNIT / row_vectors  # threads that each row could keep busy
+        if axis:
+            across = min(
+                _power_of_two(column_vectors),
+                _GPU_THREADS,
+                max(target.lanes, _power_of_two(min(spare, column_vectors / 2))),
+            )
+            lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
+        else:
+            across = min(
+                _power_of_two(min(spare / 2, column_vectors / 8)), _GPU_THREADS // min(8, _power_of_two(row_vectors))
+            )
+            down = min(target.lanes, _GPU_THREADS // across)
+            lanes = down, target.lanes // down
+        subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
+        workgroup = _GPU_THREADS // across * thread[0], across * thread[1]
+        wanted_splits = min(int(spare / across), column_vectors // across // 16)
+    splits = max(1, wanted_splits) if may_split and can_split(dispatch) else 1
+    return LoweringConfig(workgroup, workgroup[1], subgroup, thread, (*thread, 1), splits=splits)

@@ -1,0 +1,1 @@
+"""Dispatch creation: from a graph of tensors to a list of calls on flat buffers."""

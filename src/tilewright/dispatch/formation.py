@@ -1,0 +1,106 @@
+"""Turns each op of a fused graph into a dispatch with as few loops as its accesses allow."""
+
+import functools
+
+from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.ir import Call, Dispatch, Result
+from tilewright.dispatch.storage import Storage
+from tilewright.graph import scalar
+from tilewright.graph.ir import Graph, Structured, Tensor, compute, positions, tensor_of
+from tilewright.graph.scalar import Check, Contract, IndexValue, Load, Reduction, Scalar, Within
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
+from tilewright.indexing.loops import Loops, Nest
+from tilewright.indexing.maps import offset_of
+
+
+def separate_outputs(graph: Graph) -> Graph:
+    """Give each output an op of its own: the caller gets a fresh array even for an input, a constant or a repeat."""
+    outputs: dict[str, Tensor] = {}
+    for name, tensor in graph.outputs.items():
+        if not isinstance(tensor, Structured) or tensor in outputs.values():
+            tensor = compute(tensor.shape, tensor.read)
+            tensor.name = name
+        outputs[name] = tensor
+    return Graph(graph.inputs, outputs, graph.assumptions)
+
+
+def form_dispatches(graph: Graph, storage: dict[Tensor, Storage]) -> list[Call]:
+    return [_form(op, storage) for op in graph.tensors() if isinstance(op, Structured) and op.size is not ZERO]
+
+
+def _form(op: Structured, storage: dict[Tensor, Storage]) -> Call:
+    buffers = {
+        tensor: Buffer(f"buffer{number}", tensor.dtype, storage[tensor].size, Space.GLOBAL)
+        for number, tensor in enumerate((*op.operands, op))
+    }
+
+    def flatten(node: Scalar) -> Scalar:
+        if not isinstance(node, Load):
+            return node
+        return Load(buffers[tensor_of(node)], node.map.flatten(storage[tensor_of(node)].strides), node.lookups)
+
+    loops = tuple(op.axes[axis] for axis in storage[op].order if op.shape[axis] is not ONE)
+    result = Result(buffers[op], offset_of(positions(op.axes), storage[op].strides), scalar.rewrite(op.body, flatten))
+    dispatch = simplify_loops(_rename(Dispatch(loops, (result,))))
+    return Call(op.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()})
+
+
+@functools.lru_cache(maxsize=256)
+def simplify_loops(dispatch: Dispatch) -> Dispatch:
+    def simplify_reduction(node: Scalar) -> Scalar:
+        if not isinstance(node, Reduction):
+            return node
+        nest = Nest(node.loops, _indices(node)).split_digits().merge_contiguous()
+        return node.over(tuple(nest.loops), lambda child: scalar.substitute(child, nest.values))
+
+    dispatch = dispatch.with_values(lambda value: scalar.rewrite(value, simplify_reduction))
+    nest = Nest(dispatch.loops, [*(result.offset for result in dispatch.results), *_indices(*dispatch.values)])
+    nest.split_digits().merge_contiguous()
+    dispatch = _rename(_with_loops(dispatch, tuple(nest.loops), nest.values))
+    if dispatch.contraction:
+        return dispatch
+    return dispatch.with_values(lambda value: scalar.rewrite(value, _as_plain_reduction))
+
+
+def _as_plain_reduction(node: Scalar) -> Scalar:
+    return node.as_reduce() if isinstance(node, Contract) else node
+
+
+def _indices(*roots: Scalar) -> list[Index]:
+    indices: list[Index] = []
+    for node in scalar.walk(*roots):
+        if isinstance(node, Load):
+            indices += (*node.map.indices, *(bound.position for bound in node.map.bounds))
+        elif isinstance(node, Within | Check):
+            indices += (bound.position for bound in node.bounds)
+        elif isinstance(node, IndexValue):
+            indices.append(node.index)
+    return indices
+
+
+def _with_loops(dispatch: Dispatch, loops: Loops, values: dict[Symbol, Index]) -> Dispatch:
+    results = (
+        Result(r.buffer, r.offset.substitute(values), scalar.substitute(r.value, values)) for r in dispatch.results
+    )
+    return Dispatch(loops, tuple(results), dispatch.split)
+
+
+def _rename(dispatch: Dispatch) -> Dispatch:
+    """Name the variables by their order of appearance."""
+    names: dict[Symbol, Symbol] = {}
+
+    def renamed(prefix: str, loops: Loops) -> dict[Symbol, Index]:
+        return {loop: names.setdefault(loop, variable(f"{prefix}{len(names)}", loop.extent)) for loop in loops}
+
+    def rename_bound(node: Scalar) -> Scalar:
+        if isinstance(node, Reduction):
+            values = renamed("k", node.loops)
+            return node.over(tuple(map(names.__getitem__, node.loops)), lambda child: scalar.substitute(child, values))
+        if isinstance(node, Load) and node.lookups:
+            values = renamed("j", tuple(symbol for symbol, _ in node.lookups))
+            return Load(node.source, node.map.substitute(values), tuple((names[s], value) for s, value in node.lookups))
+        return node
+
+    values = renamed("d", dispatch.loops)
+    dispatch = _with_loops(dispatch, tuple(map(names.__getitem__, dispatch.loops)), values)
+    return dispatch.with_values(lambda value: scalar.rewrite(value, rename_bound))

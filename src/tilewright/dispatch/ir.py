@@ -1,0 +1,128 @@
+"""Dispatches: Graph IR ops over flat buffers, named canonically so that equal ones compile once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.buffers import Buffer, Space
+from tilewright.errors import verify_that
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor
+from tilewright.graph.scalar import Contract, Load, Scalar
+from tilewright.graph.text import format_loops, format_scalar, verify_scalar
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.loops import Loops
+from tilewright.indexing.maps import IndexMap
+
+
+@dataclass(frozen=True)
+class Result:
+    buffer: Buffer
+    offset: Index
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """For each iteration of the parallel `loops`, stores each result.
+
+    With `split`, the only reduction covers just that share of its range; the offsets say where each share goes.
+    """
+
+    loops: Loops
+    results: tuple[Result, ...]
+    split: Symbol | None = None
+
+    @property
+    def values(self) -> tuple[Scalar, ...]:
+        return tuple(result.value for result in self.results)
+
+    @cached_property
+    def parameters(self) -> tuple[Buffer, ...]:
+        read = (buffer_of(load) for load in scalar.loads(*self.values))
+        return tuple(dict.fromkeys([*read, *(result.buffer for result in self.results)]))
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        return _classify(self)
+
+    def with_values(self, transform: Callable[[Scalar], Scalar]) -> Dispatch:
+        results = tuple(dataclasses.replace(result, value=transform(result.value)) for result in self.results)
+        return dataclasses.replace(self, results=results)
+
+    def __str__(self) -> str:
+        lines = [
+            *map(str, self.parameters),
+            f"for {format_loops((self.split, *self.loops) if self.split else self.loops)}:",
+        ]
+        lines += (f"  {result.buffer.name}[{result.offset}] = {format_scalar(result.value)}" for result in self.results)
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A contraction's loops, sorted by which operands use them. `columns` has the results' contiguous loop."""
+
+    node: Contract
+    left: Scalar
+    right: Scalar
+    batch: Loops
+    rows: Loops
+    columns: Loops
+
+    @property
+    def depth(self) -> Loops:
+        return self.node.loops
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    dispatch: Dispatch
+    arguments: dict[Buffer, Tensor]
+
+
+def buffer_of(load: Load) -> Buffer:
+    assert isinstance(load.source, Buffer)
+    return load.source
+
+
+def read(buffer: Buffer, offset: Index) -> Scalar:
+    return Load(buffer, IndexMap((offset,)), ())
+
+
+def _classify(dispatch: Dispatch) -> Contraction | None:
+    """None unless tiles would reuse an operand: a depthwise convolution or a dot product is a plain reduction."""
+    nodes = scalar.reductions(*dispatch.values)
+    if len(nodes) != 1 or not isinstance(node := nodes[0], Contract):
+        return None
+    left, right = node.children
+    rows = tuple(loop for loop in dispatch.loops if loop in left.symbols - right.symbols)
+    columns = tuple(loop for loop in dispatch.loops if loop in right.symbols - left.symbols)
+    free = [loop for loop in dispatch.loops if loop in rows + columns]
+    if not free or (not (rows and columns) and free[-1] is not dispatch.loops[-1]):
+        return None
+    if free[-1] in rows:
+        left, right, rows, columns = right, left, columns, rows
+    return Contraction(node, left, right, tuple(loop for loop in dispatch.loops if loop not in free), rows, columns)
+
+
+def format_calls(calls: list[Call]) -> str:
+    return "\n\n".join(f"dispatch {call.name!r}\n{call.dispatch}" for call in calls)
+
+
+def verify_calls(calls: list[Call]) -> None:
+    for call in calls:
+        dispatch = call.dispatch
+        for buffer in dispatch.parameters:
+            verify_that(buffer.space is Space.GLOBAL and buffer in call.arguments, f"{buffer} has no argument")
+            verify_that(call.arguments[buffer].dtype is buffer.dtype, f"{buffer} is given the wrong type")
+        for result in dispatch.results:
+            verify_scalar(result.value, dispatch.loops)
+            verify_that(result.value.dtype is result.buffer.dtype, f"{result.value.dtype} stored to {result.buffer}")
+            verify_that(
+                set(dispatch.loops) <= result.offset.variables, f"iterations share an element of {result.buffer}"
+            )

@@ -1,0 +1,91 @@
+"""Lays constant operands out, at compile time, in the order and type in which their contraction reads them."""
+
+import numpy as np
+
+from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.ir import Call, Contraction, buffer_of, read
+from tilewright.graph import interpreter, scalar
+from tilewright.graph.ir import Constant
+from tilewright.graph.scalar import Contract, Scalar
+from tilewright.indexing.expression import Index, as_index, ceil_divide, round_up, variable
+from tilewright.indexing.loops import Loops, Run
+from tilewright.indexing.maps import flat_position, linearize, trip_count
+from tilewright.targets import Target
+
+_MOST_ROWS = 12  # each row of a register tile may need an address register
+
+
+def register_tile(target: Target, columns: Index) -> tuple[int, int]:
+    """The accumulator block of a CPU core. Its width is also that of the panels that right operands are packed in."""
+
+    def tile(vectors: int) -> tuple[int, int]:
+        spare = vectors + 1  # one row of the right operand and one broadcast element of the left
+        return min(_MOST_ROWS, (target.registers - spare) // vectors), vectors * target.float_vector
+
+    def cost(tile: tuple[int, int]) -> float:
+        rows, vectors = tile[0], tile[1] // target.float_vector
+        waste = 1 if not columns.constant else round_up(columns, tile[1]).offset / columns.constant
+        return waste * (1 + (rows + vectors) / (rows * vectors) / 2) * (1 + 1 / rows / vectors) * (1 + rows / 200)
+
+    return min((tile(vectors) for vectors in range(1, 5) if tile(vectors)[0] >= 6), key=cost)
+
+
+def pack_constants(calls: list[Call], target: Target) -> list[Call]:
+    return [
+        _pack_call(call, call.dispatch.contraction, target) if call.dispatch.contraction else call for call in calls
+    ]
+
+
+def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
+    arguments = dict(call.arguments)
+
+    def pack(operand: Scalar) -> Scalar:
+        sources = [call.arguments[buffer_of(load)] for load in scalar.loads(operand)]
+        is_right = operand is contraction.right
+        free = contraction.columns if is_right else contraction.rows
+        batch = tuple(loop for loop in contraction.batch if loop in operand.symbols)
+        count = trip_count(batch + free + contraction.depth).constant
+        if not count or any(symbol.is_size for symbol in operand.symbols):
+            return operand
+        if not all(isinstance(source, Constant) for source in sources) or count > 2 * sum(
+            x.size.offset for x in sources
+        ):
+            return operand
+        panel, multiple = _arrangement(target, operand, trip_count(free), is_right)
+        constant, offset = _packed(operand, call, batch, Run(free), Run(contraction.depth), panel, multiple)
+        buffer = Buffer("right" if is_right else "left", constant.dtype, constant.size, Space.GLOBAL)
+        arguments[buffer] = constant
+        return read(buffer, offset)
+
+    node = Contract(contraction.depth, *map(pack, contraction.node.children))
+    dispatch = call.dispatch.with_values(lambda value: scalar.replace(value, {contraction.node: node}))
+    return Call(call.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
+
+
+def _arrangement(target: Target, operand: Scalar, width: Index, is_right: bool) -> tuple[int, int]:
+    """The panel width along the free loops, and the multiple that the depth is padded to."""
+    aligned = target.vector_bytes // operand.dtype.bytes
+    if is_right and target.is_cpu:
+        return register_tile(target, width)[1], 1
+    if is_right and not target.matrix_for(operand.dtype):
+        return round_up(width, aligned).offset, 1  # fused multiply-adds take vectors along the columns
+    return 1, 1 if target.is_cpu else aligned
+
+
+def _packed(
+    operand: Scalar, call: Call, batch: Loops, free: Run, depth: Run, panel: int, multiple: int
+) -> tuple[Constant, Index]:
+    """The operand as [batch, panels, depth, panel width], and the offset of each of its elements there."""
+    panels, within = variable("panel", ceil_divide(free.extent, panel)), variable("within", panel)
+    position = panels * panel + within
+    body = scalar.masked(scalar.substitute(operand, free.values(position)), free.bounds(position))
+    loops = (*batch, panels, *depth.loops, within)
+    array = interpreter.evaluate(loops, body, lambda buffer: interpreter.constant_array(call.arguments[buffer]), {})  # type: ignore[index]
+
+    shape = [trip_count(batch).offset, panels.extent.offset, depth.extent.offset, panel]
+    array = array.reshape(shape)
+    if padding := -shape[2] % multiple:
+        array = np.pad(array, [(0, 0), (0, 0), (0, padding), (0, 0)])
+    across = flat_position(free.loops)
+    at = flat_position(batch), across // panel, flat_position(depth.loops), across % panel
+    return Constant(array.reshape(-1)), linearize(at, tuple(map(as_index, array.shape)))

@@ -1,0 +1,74 @@
+"""Chooses how each stored tensor lies in memory.
+
+Inputs, outputs and constants are row-major. An intermediate keeps the axis that its producer works along contiguous,
+which makes the activations of a convolutional network channels-last, and orders the others as a contraction that
+reads it does, which makes the transposes around attention free.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.graph import scalar
+from tilewright.graph.ir import Graph, Structured, Tensor, tensor_of
+from tilewright.graph.scalar import Contract, Source
+from tilewright.indexing.expression import ONE, Index, product, round_up
+from tilewright.indexing.maps import Shape, offset_of, row_major_strides
+from tilewright.targets import Target
+
+
+@dataclass(frozen=True)
+class Storage:
+    order: tuple[int, ...]  # of the axes, the contiguous one last
+    strides: Shape
+    size: Index
+
+    @staticmethod
+    def of(shape: Shape, order: tuple[int, ...], row_multiple: int = 1) -> "Storage":
+        extents = [shape[axis] for axis in order]
+        if extents:
+            extents[-1] = round_up(extents[-1], row_multiple)
+        strides = dict(zip(order, row_major_strides(extents), strict=True))
+        return Storage(order, tuple(strides[axis] for axis in range(len(shape))), product(extents))
+
+
+def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
+    tensors, outputs = graph.tensors(), set(graph.outputs.values())
+    read_order = _contraction_read_orders(tensors)
+    storage: dict[Tensor, Storage] = {}
+    for tensor in tensors:
+        order, row_multiple = tuple(range(tensor.rank)), 1
+        if isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
+            minor = _working_axis(tensor, storage)
+            order = (*(axis for axis in read_order.get(tensor, order) if axis != minor), minor)
+            if target.copy_engine and (tensor in read_order or _contraction_in(tensor)):
+                row_multiple = target.copy_engine.alignment_bytes // tensor.dtype.bytes
+        storage[tensor] = Storage.of(tensor.shape, order, row_multiple)
+    return storage
+
+
+def _contraction_in(op: Structured) -> Contract | None:
+    return next((node for node in scalar.reductions(op.body) if isinstance(node, Contract)), None)
+
+
+def _contraction_read_orders(tensors: list[Tensor]) -> dict[Source, tuple[int, ...]]:
+    orders: dict[Source, tuple[int, ...]] = {}
+    for op in tensors:
+        if isinstance(op, Structured) and (contraction := _contraction_in(op)):
+            depth = {loop: position for position, loop in enumerate(op.axes + contraction.loops)}
+            for load in scalar.loads(contraction):
+                keys = [
+                    max((depth.get(loop, -1) for loop in index.variables), default=-1) for index in load.map.indices
+                ]
+                orders.setdefault(load.source, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
+    return orders
+
+
+def _working_axis(op: Structured, storage: dict[Tensor, Storage]) -> int:
+    """The columns of a contraction; otherwise the axis along which the fullest operand is contiguous."""
+    axes = [axis for axis in reversed(range(op.rank)) if op.shape[axis] is not ONE]
+    if contraction := _contraction_in(op):
+        return next((axis for axis in axes if op.axes[axis] in contraction.right.symbols), axes[0])
+    for load in sorted(scalar.loads(op.body), key=lambda load: -len(load.symbols & set(op.axes))):
+        offset = offset_of(load.map.indices, storage[tensor_of(load)].strides)
+        if load.symbols >= {op.axes[axis] for axis in axes}:
+            return next((axis for axis in axes if offset.stride(op.axes[axis]) is ONE), axes[0])
+    return axes[0]
