@@ -1,0 +1,133 @@
+"""Transcendental functions of float32, from operations that every target has.
+
+Each is a polynomial over a reduced range. The coefficients are least-squares fits at Chebyshev nodes, made on first
+use, so the only constants here are the ranges and the degrees.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Apply, Scalar, ScalarLike, apply, bitcast, select
+
+_LN2 = math.log(2)
+_LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_MANTISSA_BITS, _BIAS = 23, 127
+
+
+def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Scalar], Scalar]:
+    @functools.cache
+    def coefficients() -> list[float]:
+        nodes = low + (high - low) * (np.polynomial.chebyshev.chebpts1(200) + 1) / 2
+        return [
+            float(x) for x in np.polynomial.Polynomial.fit(nodes, list(map(function, nodes)), degree).convert().coef
+        ]
+
+    def evaluate(x: Scalar) -> Scalar:
+        result: Scalar = scalar.literal(coefficients()[-1], x.dtype)
+        for coefficient in coefficients()[-2::-1]:
+            result = _fma(result, x, coefficient)
+        return result
+
+    return evaluate
+
+
+_exp_tail = _fitted(lambda r: (math.expm1(r) - r) / r**2, -_LN2 / 2, _LN2 / 2, 4)
+_log_tail = _fitted(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 9)
+_tanh_tail = _fitted(lambda s: (math.tanh(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 0.625**2, 4)
+_erf_tail = _fitted(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s) - 1, 0, 1, 6)
+_log_erfc = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
+
+
+def _fma(left: ScalarLike, right: ScalarLike, addend: ScalarLike) -> Scalar:
+    return apply("fma", left, right, addend)
+
+
+def _power_of_two(exponent: Scalar) -> Scalar:
+    return bitcast(apply("shift_left", exponent + _BIAS, _MANTISSA_BITS), DType.FLOAT32)
+
+
+def _with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
+    sign = apply("and", bitcast(x, DType.INT32), -(2**31))
+    return bitcast(bitcast(magnitude, DType.INT32) | sign, DType.FLOAT32)
+
+
+def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """A factor near 1 and an integer exponent of 2."""
+    shifted = _fma(x, 1 / _LN2, _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = _fma(whole, _LN2_HIGH - _LN2, _fma(whole, -_LN2_HIGH, x))
+    exponent = bitcast(shifted, DType.INT32) - bitcast(scalar.literal(_ROUNDER, x.dtype), DType.INT32)
+    return _fma(_exp_tail(rest), rest * rest, rest) + 1, exponent
+
+
+def _moderate_exp(x: Scalar) -> Scalar:
+    """For arguments whose result is a normal number."""
+    factor, exponent = _exp_parts(x)
+    return factor * _power_of_two(exponent)
+
+
+def _at_most(x: Scalar, limit: float) -> Scalar:
+    return select(x > limit, limit, x)  # NaN stays
+
+
+def _exp(x: Scalar) -> Scalar:
+    # Results that round to zero are chosen, not computed: a CPU is slow to underflow, and masked scores all do.
+    vanishes = x < -104
+    factor, exponent = _exp_parts(select(vanishes, 0, _at_most(x, 89)))
+    half = apply("shift_right", exponent, 1)  # two steps reach subnormals and infinity
+    return select(vanishes, 0, factor * _power_of_two(half) * _power_of_two(exponent - half))
+
+
+def _log(x: Scalar) -> Scalar:
+    is_subnormal = x < 2.0**-126
+    bits = bitcast(select(is_subnormal, x * 2.0**_MANTISSA_BITS, x), DType.INT32)
+    exponent = apply(
+        "shift_right", bits - bitcast(scalar.literal(math.sqrt(0.5), x.dtype), DType.INT32), _MANTISSA_BITS
+    )
+    fraction = bitcast(bits - apply("shift_left", exponent, _MANTISSA_BITS), x.dtype) - 1
+    whole = scalar.cast(select(is_subnormal, exponent - _MANTISSA_BITS, exponent), x.dtype)
+    small = _fma(_log_tail(fraction), fraction * fraction, whole * (_LN2 - _LN2_HIGH)) + fraction
+    special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), _fma(whole, _LN2_HIGH, small), special)
+
+
+def _tanh(x: Scalar) -> Scalar:
+    magnitude, square = apply("abs", x), x * x
+    large = 1 - 2 / (_moderate_exp(_at_most(magnitude, 10) * 2) + 1)
+    return _with_sign_of(select(magnitude < 0.625, _fma(_tanh_tail(square) * square, magnitude, magnitude), large), x)
+
+
+def _erf(x: Scalar) -> Scalar:
+    magnitude = apply("abs", x)
+    large = 1 - _moderate_exp(_log_erfc(_at_most(magnitude, 4) - 1))
+    return _with_sign_of(select(magnitude < 1, _fma(_erf_tail(x * x), magnitude, magnitude), large), x)
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    magnitude = apply("abs", base)
+    is_one = exponent.equals(0) | magnitude.equals(1) & exponent.equals(exponent) | base.equals(1)
+    result = select(is_one, 1, _exp(exponent * _log(magnitude)))
+    is_whole = apply("floor", exponent).equals(exponent)
+    is_odd = is_whole & ~apply("floor", exponent * 0.5).equals(exponent * 0.5)
+    has_no_value = (base < 0) & (base > -math.inf) & ~is_whole
+    return select(has_no_value, math.nan, select(is_odd, _with_sign_of(result, base), result))
+
+
+_EXPANSIONS: dict[str, Callable[..., Scalar]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "power": _power}
+
+
+def expand_functions(root: Scalar) -> Scalar:
+    def expand(node: Scalar) -> Scalar:
+        return (
+            _EXPANSIONS[node.operation](*node.operands)
+            if isinstance(node, Apply) and node.operation in _EXPANSIONS
+            else node
+        )
+
+    return scalar.rewrite(root, expand)

@@ -1,0 +1,234 @@
+"""Lowers Tile IR to Thread IR, statement by statement."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from tilewright.buffers import Buffer, Space
+from tilewright.config.contraction import STAGING_ALIGNMENT
+from tilewright.dispatch.ir import read
+from tilewright.distribute.functions import expand_functions
+from tilewright.distribute.matrix import emit_mma
+from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
+from tilewright.distribute.vectors import Evaluator, Lane, Point, reduce_vector
+from tilewright.graph import scalar
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
+from tilewright.indexing.layout import Level, element_of
+from tilewright.indexing.maps import Bound
+from tilewright.targets import Target
+from tilewright.thread import ir as thread
+from tilewright.thread.builder import Builder
+from tilewright.thread.ir import STATUS, Address, Kernel, Value
+from tilewright.tile import ir as tile
+from tilewright.tile.ir import Role, Workgroup
+
+NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the overhang of a last tile
+_REGISTERS_AT_ONCE = 16
+
+
+def index_reach(workgroup: Workgroup) -> list[Index]:
+    """What must stay below the limit for 32-bit indices to be right."""
+    return [*(buffer.size for buffer in workgroup.parameters), *workgroup.extents]
+
+
+def distribute(workgroup: Workgroup, target: Target) -> Kernel:
+    return _Distributor(workgroup, target).kernel()
+
+
+class _Distributor:
+    def __init__(self, workgroup: Workgroup, target: Target) -> None:
+        self.workgroup, self.target, self.builder = workgroup, target, Builder()
+        self.subgroup = variable("subgroup", sum(role.subgroups for role in workgroup.roles))
+        self.lane_number = variable("lane", target.lanes)
+        self.synchronizer = Synchronizer(self.builder, workgroup, self.lane_number, target.lanes)
+        self.placement: dict[Buffer, int] = {}
+        self.staged_bytes = 0
+        for buffer in (*workgroup.staged, self.synchronizer.barriers):
+            self._place(buffer)
+        self.lane = Lane(self.builder, target, ZERO, ZERO)
+        self.is_first_lane = [Bound(self.subgroup, ONE), Bound(self.lane_number, ONE)]
+        self.ring: tile.Ring | None = None
+
+    def _place(self, buffer: Buffer) -> None:
+        if buffer not in self.placement and buffer.size is not ZERO:
+            self.placement[buffer] = -(-self.staged_bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+            self.staged_bytes = self.placement[buffer] + buffer.size.offset * buffer.dtype.bytes
+
+    def kernel(self) -> Kernel:
+        builder, workgroup = self.builder, self.workgroup
+        statements = [statement for role in workgroup.roles for statement in tile.statements(role.body)]
+        if not self.target.is_cpu:
+            # Everything before the wait overlaps the kernel before this one.
+            builder.call("start_dependents")
+            if maps := dict.fromkeys(x.tensor_map for x in statements if isinstance(x, tile.BulkLoad | tile.BulkStore)):
+                with builder.when(Bound(self.subgroup - 1, ONE), Bound(self.lane_number, ONE)):
+                    for tensor_map in maps:
+                        builder.call("prefetch_map", tensor_map)
+            self.synchronizer.set_up(self.is_first_lane)
+            builder.call("await_dependencies")
+        self._roles(workgroup.roles, 0)
+        self.synchronizer.finish()
+
+        body = tuple(builder.block)
+        reports = any(isinstance(x, thread.Store) and x.buffer is STATUS for x in thread.operations(body))
+        is_wide = self.target.is_cpu or any(
+            as_index(NARROW_INDEX_LIMIT).is_below(x + 1) for x in index_reach(workgroup)
+        )
+        return Kernel(
+            (*workgroup.parameters, *[STATUS] * reports),
+            self.placement,
+            self.staged_bytes,
+            workgroup.number,
+            self.subgroup,
+            self.lane_number,
+            workgroup.cluster,
+            body,
+            64 if is_wide else 32,
+        )
+
+    def _roles(self, roles: tuple[Role, ...], first: int) -> None:
+        """One chain of if and else, as registers can be shared out only between such branches."""
+        role, others = roles[0], roles[1:]
+        if not others:
+            self._role(role, first)
+            return
+        condition = self.builder.test(Bound(self.subgroup, as_index(first + role.subgroups)))
+        with self.builder.nested() as body:
+            self._role(role, first)
+        with self.builder.nested() as otherwise:
+            self._roles(others, first + role.subgroups)
+        self.builder.add(thread.If(condition, tuple(body), tuple(otherwise)))
+
+    def _role(self, role: Role, first: int) -> None:
+        builder = self.builder
+        if role.registers:
+            most = max(other.registers or 0 for other in self.workgroup.roles)
+            builder.call("set_registers", count=role.registers, increase=role.registers == most)
+        member = variable("member", role.subgroups)
+        builder.add(thread.Let(member, self.subgroup - first))
+        self.lane = Lane(builder, self.target, member % role.subgroups, self.lane_number % self.target.lanes)
+        self.is_first_lane = [Bound(member, ONE), Bound(self.lane_number, ONE)]
+        if needs_one_lane(role):
+            with builder.when(*self.is_first_lane):
+                self.is_first_lane = [Bound(ZERO, ONE)]
+                self._block(role.body)
+            return
+        self._block(role.body)
+        if any(isinstance(statement, tile.BulkStore) for statement in tile.statements(role.body)):
+            with builder.when(Bound(self.lane_number, ONE)):  # staged memory must outlive the copies that read it
+                builder.call("bulk_store_wait", pending=0)
+
+    def _block(self, block: tile.Block) -> None:
+        for statement in block:
+            match statement:
+                case tile.Loop():
+                    self._loop(statement)
+                case tile.Let():
+                    self.builder.add(thread.Let(statement.variable, statement.value))
+                case tile.Fill():
+                    self.ring = statement.ring
+                    with self.synchronizer.fill(statement, self.is_first_lane):
+                        self._block(statement.body)
+                case tile.Drain():
+                    with self.synchronizer.drain(statement):
+                        self._block(statement.body)
+                case tile.Assign():
+                    self._assign(statement)
+                case tile.Combine():
+                    self._combine(statement)
+                case tile.Mma():
+                    emit_mma(self.lane, statement, self.placement)
+                case tile.Store():
+                    self._store(statement)
+                case tile.BulkLoad():
+                    self._bulk_load(statement)
+                case tile.BulkStore():
+                    self._bulk_store(statement)
+
+    def _loop(self, loop: tile.Loop) -> None:
+        with self.builder.loop(loop.variable, loop.start, loop.stop, loop.step, loop.unroll):
+            self._block(loop.body)
+        products = (statement for statement in tile.statements(loop.body) if isinstance(statement, tile.Mma))
+        self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])
+
+    def _assign(self, assign: tile.Assign) -> None:
+        evaluate, value = Evaluator(self.lane), expand_functions(assign.value)
+        for register, point in zip(
+            self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
+        ):
+            self.builder.move(register, evaluate(value, point))
+
+    def _store(self, store: tile.Store) -> None:
+        evaluate, value = Evaluator(self.lane), expand_functions(store.value)
+        points = list(self.lane.points(store.layout))
+        for first in range(0, len(points), _REGISTERS_AT_ONCE):
+            evaluate.prefetch(value, batch := points[first : first + _REGISTERS_AT_ONCE])
+            for point in batch:
+                evaluate.store(store.buffer, store.offset, store.bounds, evaluate(value, point), point)
+
+    def _combine(self, combine: tile.Combine) -> None:
+        builder, fragment = self.builder, combine.fragment
+        (register,) = self.lane.registers(fragment)
+        digits = {digit.level: digit for digit in fragment.layout.axes[1]}
+        value = reduce_vector(builder, register, combine.combiner) if Level.ELEMENT in digits else register
+        if lanes := digits.get(Level.LANE):
+            for bit in range(lanes.radix.bit_length() - 1):
+                other = Value(value.dtype, value.width)
+                builder.call("shuffle_xor", value, results=[other], mask=lanes.stride << bit)
+                value = builder.compute(combine.combiner, value.dtype, value, other)
+        if subgroups := digits.get(Level.SUBGROUP):
+            # Every lane publishes its value and reads those of the same lane in the other subgroups, in a fixed order.
+            threads = self.subgroup.extent * self.target.lanes
+            exchange = Buffer(f"exchange_{value.dtype}", value.dtype, threads * value.width, Space.STAGED)
+            self._place(exchange)
+            me, evaluate = self.lane.subgroup, Evaluator(self.lane)
+            point = Point(
+                0, 0, value.width, {(at := variable("at", value.width)): element_of(value.width) % value.width}
+            )
+
+            def slot(subgroup: Index) -> Index:
+                return (subgroup * self.target.lanes + self.lane.lane) * point.width + at
+
+            evaluate.store(exchange, slot(me), (), value, point)
+            builder.call("workgroup_barrier")
+            first = me - me // subgroups.stride % subgroups.radix * subgroups.stride
+            shares = [read(exchange, slot(first + n * subgroups.stride)) for n in range(subgroups.radix)]
+            value = evaluate(functools.reduce(functools.partial(scalar.apply, combine.combiner), shares), point)
+            builder.call("workgroup_barrier")
+        builder.move(register, value)
+
+    def _bulk_load(self, load: tile.BulkLoad) -> None:
+        assert self.ring
+        operands = load.tensor_map, Address(load.buffer, load.offset), self.synchronizer.full(self.ring, self.ring.slot)
+        mask = (1 << self.workgroup.cluster) - 1 if load.multicast else 0
+        with self.builder.when(*self.is_first_lane):
+            self.builder.call("bulk_load", *operands, *load.coordinates, *load.window_offsets, multicast=mask)
+
+    def _bulk_store(self, store: tile.BulkStore) -> None:
+        builder, piece, value = self.builder, store.piece, expand_functions(store.value)
+        row, column = store.layout.coordinates
+        evaluate, is_first_lane = Evaluator(self.lane), Bound(self.lane_number, ONE)
+
+        def corner(point: Point) -> tuple[Index, Index]:
+            return point.values[row] // piece.major * piece.major, point.values[column] // piece.minor * piece.minor
+
+        groups = [(at, list(points)) for at, points in itertools.groupby(self.lane.points(store.layout), corner)]
+        slots = max(count for count in range(1, store.slots + 1) if len(groups) % count == 0)
+        slot_size = store.buffer.size.offset // (store.slots * self.workgroup.roles[-1].subgroups)
+        for number, (at, points) in enumerate(groups):
+            start = (self.lane.subgroup * store.slots + number % slots) * slot_size
+            evaluate.prefetch(value, points)
+            results = [evaluate(value, point) for point in points]
+            with builder.when(is_first_lane):
+                builder.call("bulk_store_wait", pending=slots - 1)
+            builder.call("subgroup_barrier")
+            for point, result in zip(points, results, strict=True):
+                evaluate.store(
+                    store.buffer, start + piece.offset(row % piece.major, column % piece.minor), (), result, point
+                )
+            builder.call("async_fence")
+            builder.call("subgroup_barrier")
+            coordinates = (index.substitute({row: at[0], column: at[1]}) for index in store.coordinates)
+            with builder.when(is_first_lane):
+                builder.call("bulk_store", store.tensor_map, Address(store.buffer, start), *coordinates)

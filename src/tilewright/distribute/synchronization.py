@@ -1,0 +1,162 @@
+"""Derives every barrier from the rings and the roles.
+
+Each slot has two barriers. The producer waits for `empty`, writes, and completes `full`; consumers wait for `full`,
+read, and arrive at `empty`. Both sides count the slots that they have passed, and the parity of the lap tells a
+barrier's current phase from its last. Arrival counts come from the roles, so they cannot disagree with the code.
+
+With a single role, program order is all the synchronisation that a ring needs.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from tilewright.buffers import Buffer, Space
+from tilewright.dtypes import DType
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
+from tilewright.indexing.maps import Bound
+from tilewright.thread import ir as thread
+from tilewright.thread.builder import Builder
+from tilewright.thread.ir import Address, Value
+from tilewright.tile import ir as tile
+from tilewright.tile.ir import Ring, Role, Workgroup
+
+
+def _find(role: Role, kind: type[tile.Fill | tile.Drain]) -> list[tile.Fill | tile.Drain]:
+    return [statement for statement in tile.statements(role.body) if isinstance(statement, kind)]
+
+
+def _bulk_loads(fill: tile.Fill | tile.Drain) -> list[tile.BulkLoad]:
+    return [statement for statement in fill.body if isinstance(statement, tile.BulkLoad)]
+
+
+def _has_lane_stores(block: tile.Block) -> bool:
+    return any(isinstance(statement, tile.Store) for statement in tile.statements(block))
+
+
+def needs_one_lane(role: Role) -> bool:
+    """Whether the role only starts bulk copies."""
+    return bool(_find(role, tile.Fill)) and not _has_lane_stores(role.body)
+
+
+class Synchronizer:
+    def __init__(self, builder: Builder, workgroup: Workgroup, lane: Index, lanes: int) -> None:
+        self.builder, self.workgroup, self.lane, self.lanes = builder, workgroup, lane, lanes
+        self.fills = {fill.ring: (role, fill) for role in workgroup.roles for fill in _find(role, tile.Fill)}
+        self.drainers = {drain.ring: role for role in workgroup.roles for drain in _find(role, tile.Drain)}
+        rings = list(self.fills) if len(workgroup.roles) > 1 else []
+        self.first_barrier = {ring: sum(2 * earlier.slots for earlier in rings[:n]) for n, ring in enumerate(rings)}
+        self.barriers = Buffer("barriers", DType.UINT64, as_index(sum(2 * ring.slots for ring in rings)), Space.STAGED)
+        self.counts: dict[Ring, Value] = {}
+        self.unreleased: dict[Ring, Value] = {}
+
+    def full(self, ring: Ring, slot: Index) -> Address:
+        return Address(self.barriers, slot + self.first_barrier[ring])
+
+    def _empty(self, ring: Ring, slot: Index) -> Address:
+        return self.full(ring, slot + ring.slots)
+
+    def _sharers(self, ring: Ring) -> int:
+        """How many workgroups must be done with a slot before it is filled again."""
+        return self.workgroup.cluster if any(load.multicast for load in _bulk_loads(self.fills[ring][1])) else 1
+
+    def set_up(self, is_first_lane: list[Bound]) -> None:
+        if not self.first_barrier:
+            return
+        with self.builder.when(*is_first_lane):
+            for ring in self.first_barrier:
+                role, fill = self.fills[ring]
+                writers = bool(_bulk_loads(fill)) + _has_lane_stores(fill.body) * role.subgroups * self.lanes
+                for slot in map(as_index, range(ring.slots)):
+                    self.builder.call("barrier_init", self.full(ring, slot), count=writers)
+                    self.builder.call(
+                        "barrier_init",
+                        self._empty(ring, slot),
+                        count=self.drainers[ring].subgroups * self._sharers(ring),
+                    )
+            self.builder.call("barrier_init_fence")
+        self.builder.call("cluster_barrier" if self.workgroup.cluster > 1 else "workgroup_barrier")
+        for ring in self.first_barrier:
+            self.counts[ring] = self.builder.move(Value(DType.INT32, mutable=True), self.builder.index(ZERO))
+            self.unreleased[ring] = self.builder.move(
+                Value(DType.INT32, mutable=True), self.builder.index(as_index(ring.slots))
+            )
+
+    def finish(self) -> None:
+        if self.workgroup.cluster > 1:  # a workgroup must outlive its neighbours' arrivals at its barriers
+            self.builder.call("cluster_barrier")
+
+    def _advance(self, ring: Ring) -> Index:
+        """Bind the ring's next slot, and return the parity of the lap that it is on."""
+        count = variable(f"{ring.name}_count", 2 * ring.slots)
+        self.builder.add(thread.Let(count, self.counts[ring]))
+        self.builder.add(thread.Let(ring.slot, count % ring.slots))
+        self.builder.move(self.counts[ring], self.builder.index((count + 1) % count.extent))
+        return count // ring.slots
+
+    @contextlib.contextmanager
+    def fill(self, fill: tile.Fill, is_first_lane: list[Bound]) -> Iterator[None]:
+        ring = fill.ring
+        if ring not in self.first_barrier:
+            yield
+            return
+        # A new barrier counts as having completed the phase before its first, so the first lap does not wait.
+        parity = 1 - self._advance(ring)
+        self.builder.call("barrier_wait", self._empty(ring, ring.slot), parity)
+        if loads := _bulk_loads(fill):
+            sizes = (_box_bytes(load) * (self.workgroup.cluster if load.multicast else 1) for load in loads)
+            with self.builder.when(*is_first_lane):
+                self.builder.call("barrier_expect", self.full(ring, ring.slot), bytes=sum(sizes))
+        yield
+        if _has_lane_stores(fill.body):
+            self.builder.call("async_fence")  # the matrix unit does not see a lane's stores without it
+            self.builder.call("barrier_arrive", self.full(ring, ring.slot))
+
+    @contextlib.contextmanager
+    def drain(self, drain: tile.Drain) -> Iterator[None]:
+        ring = drain.ring
+        if ring not in self.first_barrier:
+            yield
+            return
+        parity = self._advance(ring)
+        self.builder.call("barrier_wait", self.full(ring, ring.slot), parity)
+        yield
+        if _is_asynchronous(drain):
+            # This step's products run on while the last step's slot is handed back.
+            self.builder.call("mma_commit")
+            self.builder.call("mma_wait", pending=1)
+            self._release_previous(ring, ring.slot)
+        else:
+            self.builder.call("subgroup_barrier")
+            self._release(ring, ring.slot)
+
+    def end_loop(self, loop: tile.Loop, accumulators: list[Value]) -> None:
+        for drain in loop.body:
+            if isinstance(drain, tile.Drain) and _is_asynchronous(drain):
+                self.builder.call("mma_wait", results=accumulators, pending=0)
+                self._release_previous(drain.ring, as_index(drain.ring.slots))
+
+    def _release_previous(self, ring: Ring, current: Index) -> None:
+        """One past the last slot stands for none."""
+        previous = variable(f"{ring.name}_previous", ring.slots + 1)
+        self.builder.add(thread.Let(previous, self.unreleased[ring]))
+        self._release(ring, previous, Bound(previous, as_index(ring.slots)))
+        self.builder.move(self.unreleased[ring], self.builder.index(current))
+
+    def _release(self, ring: Ring, slot: Index, *conditions: Bound) -> None:
+        sharers = self._sharers(ring)
+        with self.builder.when(Bound(self.lane, ONE * sharers), *conditions):
+            if sharers == 1:
+                self.builder.call("barrier_arrive", self._empty(ring, slot))
+            else:
+                self.builder.call("barrier_arrive_remote", self._empty(ring, slot), self.lane)
+
+
+def _is_asynchronous(drain: tile.Drain) -> bool:
+    return any(isinstance(statement, tile.Mma) for statement in drain.body)
+
+
+def _box_bytes(load: tile.BulkLoad) -> int:
+    tensor_map = load.tensor_map
+    steps = 1 if tensor_map.corners else math.prod(tensor_map.steps)
+    return math.prod(tensor_map.box) // steps * load.buffer.dtype.bytes

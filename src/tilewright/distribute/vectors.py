@@ -1,0 +1,205 @@
+"""Evaluates a tile's scalar expression for the vectors that one lane holds.
+
+A layout turns the tile's coordinates into expressions of the lane and of the position in a vector. An access whose
+offset then steps by one along the vector, and whose bounds hold for all of it or none, is one wide instruction.
+Anything else is cut into narrower ones on a GPU, and left to masks and gathers on a CPU.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.ir import buffer_of
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Scalar
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
+from tilewright.indexing.layout import Layout, Level, element_of
+from tilewright.indexing.maps import Bound, Bounds, open_bounds, symbols_of
+from tilewright.program import fault_code
+from tilewright.targets import Target
+from tilewright.thread import ir
+from tilewright.thread.builder import Builder
+from tilewright.thread.ir import STATUS, Value
+from tilewright.tile.ir import Fragment
+
+
+class Point(NamedTuple):
+    """Some consecutive elements of one register."""
+
+    register: int
+    start: int
+    width: int
+    values: dict[Symbol, Index]
+
+    def narrowed(self, start: int, width: int) -> Point:
+        element = {element_of(self.width): element_of(width) % width + start}
+        values = {symbol: value.substitute(element) for symbol, value in self.values.items()}
+        return Point(self.register, self.start + start, width, values)
+
+    def pieces(self, width: int) -> list[Point]:
+        return [self] if width == self.width else [self.narrowed(start, width) for start in range(0, self.width, width)]
+
+    def width_of(self, *parts: Index | Bound) -> int:
+        return self.width if element_of(self.width) in symbols_of(parts) else 1
+
+
+class Lane:
+    """What stays the same for one role: who the lane is, and the registers of its fragments."""
+
+    def __init__(self, builder: Builder, target: Target, subgroup: Index, lane: Index) -> None:
+        self.builder, self.target, self.subgroup, self.lane = builder, target, subgroup, lane
+        self._registers: dict[Fragment, list[Value]] = {}
+        self.serial_numbers = itertools.count()
+
+    def registers(self, fragment: Fragment) -> list[Value]:
+        if fragment not in self._registers:
+            width, count = fragment.layout.count(Level.ELEMENT), fragment.layout.count(Level.REGISTER)
+            self._registers[fragment] = [Value(fragment.dtype, width, mutable=True) for _ in range(count)]
+        return self._registers[fragment]
+
+    def points(self, layout: Layout) -> Iterator[Point]:
+        width = layout.count(Level.ELEMENT)
+        for register in range(layout.count(Level.REGISTER)):
+            position = layout.position(self.subgroup, self.lane, register, element_of(width))
+            yield Point(register, 0, width, dict(zip(layout.coordinates, position, strict=True)))
+
+
+class Evaluator:
+    """Emits the expressions of one statement. A value that several registers share is computed once."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self.builder, self.target = lane, lane.builder, lane.target
+        self._results: dict[tuple[object, ...], Value] = {}
+
+    def __call__(self, node: Scalar, point: Point) -> Value:
+        key = (node, *(value for symbol, value in point.values.items() if symbol in node.symbols))
+        if key not in self._results:
+            self._results[key] = self._emit(node, point)
+        return self._results[key]
+
+    def prefetch(self, node: Scalar, points: Sequence[Point]) -> None:
+        """Issue the global loads of several registers together, so that their latencies overlap."""
+        for load in scalar.loads(node):
+            if buffer_of(load).space is Space.GLOBAL:
+                for point in points:
+                    self(load, point)
+
+    def _emit(self, node: Scalar, point: Point) -> Value:
+        match node:
+            case scalar.Literal():
+                self.builder.add(ir.Constant(result := Value(node.dtype), node.bits))
+                return result
+            case scalar.IndexValue():
+                index = node.index.substitute(point.values)
+                self.builder.add(ir.IndexOf(result := Value(node.dtype, point.width_of(index)), index))
+                return result
+            case scalar.Within():
+                return self._test(node.bounds, point)
+            case scalar.Apply():
+                return self.builder.compute(
+                    node.operation, node.dtype, *(self(operand, point) for operand in node.operands)
+                )
+            case scalar.Check():
+                return self._check(node, point)
+            case scalar.Load():
+                return self._load(node, point)
+            case Fragment():
+                return self.builder.extract(self.lane.registers(node)[point.register], point.start, point.width)
+        raise AssertionError(node)
+
+    def _test(self, bounds: Bounds, point: Point) -> Value:
+        bounds = _placed(bounds, point)
+        self.builder.add(ir.Test(result := Value(DType.BOOL, point.width_of(*bounds)), bounds))
+        return result
+
+    def _check(self, node: scalar.Check, point: Point) -> Value:
+        fails = self(scalar.within(node.bounds) & ~node.condition, point)
+        with self.builder.when(reduce_vector(self.builder, fails, "or")):
+            self.builder.add(
+                ir.Constant(code := Value(STATUS.dtype), scalar.literal(fault_code(node.message), STATUS.dtype).bits)
+            )
+            self.builder.add(ir.Store(code, STATUS, ZERO, ()))
+        return self(node.condition, point)
+
+    def _load(self, node: scalar.Load, point: Point) -> Value:
+        found = {symbol: self(value, point) for symbol, value in node.lookups}
+        if any(value.width > 1 for value in found.values()):
+            return self.builder.compute("join", node.dtype, *(self(node, piece) for piece in point.pieces(1)))
+        values = dict(point.values)
+        for symbol, value in found.items():
+            values[symbol] = renamed = variable(f"{symbol}_{next(self.lane.serial_numbers)}", symbol.extent)
+            self.builder.add(ir.Let(renamed, value))
+
+        parts = []
+        for _, width, offset, bounds in self._accesses(
+            buffer_of(node), node.map.indices[0], node.map.bounds, point._replace(values=values)
+        ):
+            parts.append(Value(node.dtype, width))
+            if any(bound.never_holds for bound in bounds):
+                self.builder.add(ir.Constant(parts[-1], bytes(node.dtype.bytes)))
+            else:
+                self.builder.add(ir.Load(parts[-1], buffer_of(node), offset, bounds))
+        return parts[0] if len(parts) == 1 else self.builder.compute("join", node.dtype, *parts)
+
+    def store(self, buffer: Buffer, offset: Index, bounds: Bounds, value: Value, point: Point) -> None:
+        if point.width_of(offset.substitute(point.values)) < point.width:  # a reduced vector holds one result
+            point = point.narrowed(0, 1)
+        for start, width, at, open_ones in self._accesses(buffer, offset, bounds, point):
+            if not any(bound.never_holds for bound in open_ones):
+                part = self.builder.extract(value, start, width)
+                part = part if part.width == width else self.builder.move(Value(part.dtype, width), part)
+                self.builder.add(ir.Store(part, buffer, at, open_ones))
+
+    def _accesses(
+        self, buffer: Buffer, offset: Index, bounds: Bounds, point: Point
+    ) -> list[tuple[int, int, Index, Bounds]]:
+        """The widest legal cut of an access: each piece's first element, width, offset and bounds."""
+
+        def cut(width: int) -> Iterator[tuple[int, int, Index, Bounds]]:
+            for piece in point.pieces(width):
+                yield piece.start - point.start, width, offset.substitute(piece.values), _placed(bounds, piece)
+
+        def is_legal(access: tuple[int, int, Index, Bounds]) -> bool:
+            _, width, at, open_ones = access
+            element = element_of(width)
+            is_dense = at.stride(element) is ONE and (at - element).alignment % width == 0
+            return (
+                is_dense
+                and element not in symbols_of(open_ones)
+                and width * buffer.dtype.bytes <= self.target.vector_bytes
+            )
+
+        (whole,) = cut(point.width)
+        if point.width_of(whole[2], *whole[3]) == 1:
+            return [(0, 1, *whole[2:])]
+        if self.target.is_cpu:
+            return [whole]
+        width = point.width
+        while width > 1 and not all(map(is_legal, cut(width))):
+            width //= 2
+        return list(cut(width))
+
+
+def _placed(bounds: Bounds, point: Point) -> Bounds:
+    """The bounds at a point. One that an aligned vector cannot straddle is tested on the first element alone."""
+    element = element_of(point.width)
+
+    def uniform(bound: Bound) -> Bound:
+        first = bound.position - element
+        is_aligned = first.alignment % point.width == 0 and bound.extent.alignment % point.width == 0
+        return Bound(first, bound.extent) if is_aligned and element not in first.symbols else bound
+
+    return open_bounds(uniform(bound.substitute(point.values)) for bound in bounds)
+
+
+def reduce_vector(builder: Builder, vector: Value, combiner: str) -> Value:
+    while vector.width > 1:
+        half = vector.width // 2
+        vector = builder.compute(
+            combiner, vector.dtype, builder.extract(vector, 0, half), builder.extract(vector, half, half)
+        )
+    return vector

@@ -1,0 +1,1 @@
+"""Thread IR: what one lane does."""

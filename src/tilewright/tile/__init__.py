@@ -1,0 +1,1 @@
+"""Tile IR, and the two generators that produce it."""

@@ -1,0 +1,264 @@
+"""The one contraction generator. Every matrix product and convolution, on every target, is
+
+    for each tile of the results:
+        for each step of the depth:
+            fill a slot with a tile of each operand
+            drain the slot into the accumulators
+        store the epilogue of the accumulators
+
+They differ in how a slot is filled (`staging`) and in what drains it. A GPU keeps the accumulators in registers and
+gives the filling to subgroups of its own. A CPU has registers for one subgroup tile only, so it takes those in turn
+and parks their sums in scratch.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+from tilewright.buffers import Buffer, Space
+from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.dispatch.ir import read
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Scalar
+from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, variable
+from tilewright.indexing.layout import Layout
+from tilewright.indexing.maps import Bound
+from tilewright.tile import grid
+from tilewright.tile.ir import (
+    Assign,
+    Block,
+    BulkStore,
+    Drain,
+    Fill,
+    Fragment,
+    Let,
+    Loop,
+    Mma,
+    Ring,
+    Role,
+    Statement,
+    Store,
+    Workgroup,
+)
+from tilewright.tile.staging import Stage
+
+_WIDEST_BAND = 12  # column tiles that run side by side, so that the tiles in flight share operands in cache
+_FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
+_ZERO = scalar.literal(0, DType.FLOAT32)
+
+Reader = Callable[[Index, Index], Scalar]
+
+
+def tile_contraction(schedule: ContractionSchedule) -> Workgroup:
+    return _Generator(schedule).workgroup()
+
+
+class _Generator:
+    def __init__(self, schedule: ContractionSchedule) -> None:
+        self.schedule, self.config, self.target = schedule, schedule.config, schedule.target
+        self.rows, self.columns, self.depth = schedule.runs
+        self.staged: list[Buffer] = []
+        height, width = self.config.workgroup
+        self.row_tile = variable(
+            "row_tile", ceil_divide(self.rows.extent, height * self.config.cluster) * self.config.cluster
+        )
+        self.column_tile = variable("column_tile", ceil_divide(self.columns.extent, width))
+        self.step = variable("step", ceil_divide(self.depth.extent, self.config.reduction))
+        self.corner = self.row_tile * height, self.column_tile * width
+        self.first_step, self.last_step = grid.share_of(self.step.extent, schedule.dispatch.split)
+
+        loops, self.row_group, self.band, self.band_column = self._tile_order()
+        self.tile_loops = loops
+        limit = self.target.most_workgroups if self.target.is_cpu else self.target.units
+        self.number = grid.workgroup_number(loops, limit, self.config.cluster)
+        self.ring = Ring("operands", self.config.stages)
+
+    def _tile_order(self) -> tuple[list[Symbol], Symbol, Symbol, Symbol]:
+        count = self.column_tile.extent.constant
+        band_width = max(n for n in range(1, _WIDEST_BAND + 1) if count % n == 0) if count else 1
+        row_group = variable("row_group", self.row_tile.extent // self.config.cluster)
+        band, band_column = variable("band", self.column_tile.extent // band_width), variable("band_column", band_width)
+        split = self.schedule.dispatch.split
+        return (
+            [*([split] if split else []), *self.schedule.contraction.batch, band, row_group, band_column],
+            row_group,
+            band,
+            band_column,
+        )
+
+    def workgroup(self) -> Workgroup:
+        cluster = self.config.cluster
+        body: Block = (
+            Let(self.row_tile, self.row_group * cluster + self.number % cluster),
+            Let(self.column_tile, self.band * self.band_column.extent + self.band_column),
+            *(self._in_turn() if self.target.is_cpu else self._side_by_side()),
+        )
+        body = grid.over_tiles(self.tile_loops, self.number, body, cluster)
+        if self.target.is_cpu:
+            roles: tuple[Role, ...] = (Role("all", 1, body),)
+        else:
+            producer, consumer = self.schedule.register_budgets
+            is_uneven = producer != consumer
+            roles = (
+                Role("producer", PRODUCER_SUBGROUPS, _part(body, fills=True), producer if is_uneven else None),
+                Role(
+                    "consumer",
+                    self.schedule.consumer_subgroups,
+                    _part(body, fills=False),
+                    consumer if is_uneven else None,
+                ),
+            )
+        extents = tuple(run.extent for run in self.schedule.runs)
+        return Workgroup(self.schedule.dispatch.parameters, self.number, roles, tuple(self.staged), cluster, extents)
+
+    def _operands(self) -> list[Stage]:
+        stages = []
+        for name, operand, corner in zip(("left_tile", "right_tile"), self.schedule.operands, self.corner, strict=True):
+            stages.append(Stage(name, operand, (corner, self.step * self.config.reduction), self.ring, self.target))
+            if not self.schedule.is_read_in_place(operand):
+                self.staged.append(stages[-1].buffer)
+        return stages
+
+    def _reduction_loop(self, fill: Block, drain: Block) -> Loop:
+        return Loop(self.step, self.last_step, (Fill(self.ring, fill), Drain(self.ring, drain)), self.first_step)
+
+    def _side_by_side(self) -> Block:
+        left, right = self._operands()
+        accumulator = Fragment("accumulator", DType.FLOAT32, self.schedule.accumulator)
+        depth, cluster = self.config.reduction, self.config.cluster
+        if self.schedule.uses_matrix:
+            drain: Statement = Mma(accumulator, left.view, right.view, depth)
+        else:
+            drain = _multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL)
+        fill = (*left.fill(), *right.fill(self.number % cluster, cluster))
+
+        ring = Ring("epilogue", self.config.epilogue_stages)
+        tiles = [
+            Stage(f"epilogue_tile{n}", tile, self.corner, ring, self.target)
+            for n, tile in enumerate(self.schedule.epilogue_tiles)
+        ]
+        self.staged += (tile.buffer for tile in tiles)
+        known = {tile.staged.value: tile.read(*accumulator.layout.coordinates) for tile in tiles}
+        epilogue = self._epilogue(
+            accumulator.layout, (ZERO, ZERO), {**known, self.schedule.contraction.node: accumulator}
+        )
+        if tiles:
+            epilogue = (Fill(ring, tuple(copy for tile in tiles for copy in tile.fill())), Drain(ring, epilogue))
+        return (Assign(accumulator, _ZERO), self._reduction_loop(fill, (drain,)), *epilogue)
+
+    def _in_turn(self) -> Block:
+        (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup
+        sums = Buffer("sums", DType.FLOAT32, as_index(height * width), Space.STAGED)
+        self.staged.append(sums)
+        stages = self._operands()
+        packed = [stage for stage in stages if not self.schedule.is_read_in_place(stage.staged)]
+        read_left, read_right = (stage.read if stage in packed else stage.read_in_place for stage in stages)
+        row_count, depth = stages[0].valid
+        panel = variable("panel", width // panel_width)
+        panel_count = ceil_divide(stages[1].valid[0], panel_width)
+
+        def register_tile(rows: int, first_row: Index) -> Block:
+            layout = Layout.blocked((rows, panel_width), (1, 1), (1, 1), self.config.thread)
+            accumulator, (row, column) = Fragment("accumulator", DType.FLOAT32, layout), layout.coordinates
+            parked = (panel * height + first_row + row) * panel_width + column
+            earlier = scalar.masked(read(sums, parked), (Bound(self.step - self.first_step - 1, self.step.extent),))
+            products = _multiply_add(
+                accumulator,
+                lambda row, k: read_left(first_row + row, k),
+                lambda column, k: read_right(panel * panel_width + column, k),
+                depth,
+                1,
+            )
+            return Assign(accumulator, earlier), products, Store(layout, sums, parked, (), accumulator)
+
+        # Whole register tiles first, then the rows that are left, in powers of two.
+        ladder: list[Statement] = []
+        done, left_over = ZERO, row_count
+        for rows in (tallest, *(1 << bit for bit in reversed(range((tallest - 1).bit_length())))):
+            block = variable("block", height // rows)
+            if not _never_has(self.rows.extent, tallest, rows):
+                ladder.append(Loop(block, left_over // rows, register_tile(rows, done + block * rows)))
+            done, left_over = done + left_over // rows * rows, left_over % rows
+        drain = Loop(panel, panel_count, tuple(ladder))
+
+        layout = Layout.blocked((1, panel_width), (1, 1), (1, 1), self.config.thread)
+        row = variable("result_row", height)
+        total = read(sums, (panel * height + row) * panel_width + layout.coordinates[1])
+        total_or_zero = scalar.masked(total, (Bound(ZERO, self.last_step - self.first_step),))
+        stores = self._epilogue(layout, (row, panel * panel_width), {self.schedule.contraction.node: total_or_zero})
+        fill = tuple(statement for stage in packed for statement in stage.fill())
+        return self._reduction_loop(fill, (drain,)), Loop(row, row_count, (Loop(panel, panel_count, stores),))
+
+    def _epilogue(self, layout: Layout, start: tuple[Index, Index], known: dict[Scalar, Scalar]) -> Block:
+        """Store the results of one layout's worth of the tile, from `start`. `known` has what is on chip already."""
+        row, column = (
+            corner + first + at % at.extent
+            for corner, first, at in zip(self.corner, start, layout.coordinates, strict=True)
+        )
+        values = self.rows.values(row) | self.columns.values(column)
+        # A CPU's loops stop at the last row.
+        bounds = (() if self.target.is_cpu else self.rows.bounds(row)) + self.columns.bounds(column)
+
+        def place(node: Scalar) -> Scalar:
+            if node in known:
+                return known[node]
+            if isinstance(node, scalar.Load | scalar.Check):
+                # A bias needs no row bound, and without one a lane loads it once for all its rows.
+                needed = tuple(bound for bound in bounds if self._concerns(node, bound, row))
+                return scalar.restrict(node.rebuild(place, values), needed)
+            return node.rebuild(place, values)
+
+        place = functools.cache(place)
+        stores: list[Statement] = []
+        for result in self.schedule.dispatch.results:
+            value, piece = place(result.value), self.schedule.result_piece
+            if piece and piece.copy:
+                slots = self.config.store_stages
+                size = piece.bytes // value.dtype.bytes * slots * self.schedule.consumer_subgroups
+                self.staged.append(Buffer("result_pieces", value.dtype, as_index(size), Space.STAGED))
+                coordinates = tuple(index.substitute(piece.copy.at(row, column)) for index in piece.copy.coordinates)
+                stores.append(
+                    BulkStore(layout, value, piece.copy.tensor_map, coordinates, self.staged[-1], piece.layout, slots)
+                )
+            else:
+                stores.append(Store(layout, result.buffer, result.offset.substitute(values), bounds, value))
+        return tuple(stores)
+
+    def _concerns(self, node: Scalar, bound: Bound, row: Index) -> bool:
+        is_about_rows = bound in self.rows.bounds(row)
+        return not is_about_rows or not node.symbols.isdisjoint(self.rows.loops)
+
+
+def _never_has(extent: Index, tallest: int, rows: int) -> bool:
+    """Whether a static row count is known to leave no register tile of this height."""
+    if extent.constant is None:
+        return rows < tallest and extent.alignment % math.lcm(tallest, 2 * rows) == 0
+    return extent.constant < rows if rows == tallest else not extent.constant % tallest & rows
+
+
+def _multiply_add(accumulator: Fragment, left: Reader, right: Reader, depth: Index, unroll: int) -> Loop:
+    row, column = (at % at.extent for at in accumulator.layout.coordinates)
+    assert depth.range
+    block = variable("k", ceil_divide(depth.range[1], unroll))
+    total: Scalar = accumulator
+    for offset in range(unroll):
+        k = block * unroll + offset
+        total = scalar.apply(
+            "fma", scalar.cast(left(row, k), total.dtype), scalar.cast(right(column, k), total.dtype), total
+        )
+    return Loop(block, depth // unroll, (Assign(accumulator, total),))
+
+
+def _part(block: Block, fills: bool) -> Block:
+    """The same loops, with only the statements that fill rings, or only the others."""
+    kept: list[Statement] = []
+    for statement in block:
+        if isinstance(statement, Loop):
+            kept.append(dataclasses.replace(statement, body=_part(statement.body, fills)))
+        elif isinstance(statement, Let) or isinstance(statement, Fill) == fills:
+            kept.append(statement)
+    return tuple(kept)

@@ -1,0 +1,183 @@
+"""Tile IR: the program of one workgroup.
+
+    statement = Loop | Let                            control
+              | Assign | Combine | Mma | Store        work on a tile held in registers
+              | BulkLoad | BulkStore                  work for the copy engine
+              | Fill | Drain                          the writing and the reading of a ring's next slot
+
+A statement over a tile gives one scalar expression in the coordinates of its layout. Nothing here names a lane or
+a barrier: `distribute` derives the first from layouts, and the second from rings and roles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from tilewright.buffers import Buffer, TensorMap
+from tilewright.dtypes import DType
+from tilewright.graph.scalar import Scalar
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
+from tilewright.indexing.layout import Layout, PanelLayout
+from tilewright.indexing.maps import Bounds
+
+
+@dataclass(eq=False)
+class Fragment(Scalar):
+    """A tile in registers. As an expression, its element at the statement's coordinates."""
+
+    name: str
+    dtype: DType
+    layout: Layout
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(self.layout.coordinates)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class View:
+    """A matrix in staged memory."""
+
+    buffer: Buffer
+    start: Index
+    layout: PanelLayout
+    minor_axis: int
+
+    def offset(self, first: Index, second: Index) -> Index:
+        return self.start + self.layout.offset(*((first, second) if self.minor_axis else (second, first)))
+
+
+@dataclass(frozen=True)
+class Ring:
+    """Slots that are filled and drained in order. Within `Fill` and `Drain`, `slot` is the current one."""
+
+    name: str
+    slots: int
+
+    @property
+    def slot(self) -> Symbol:
+        return variable(f"{self.name}_slot", self.slots)
+
+
+@dataclass(frozen=True)
+class Loop:
+    variable: Symbol
+    stop: Index
+    body: Block
+    start: Index = ZERO
+    step: Index = ONE
+    unroll: int = 1
+
+
+@dataclass(frozen=True)
+class Let:
+    variable: Symbol
+    value: Index
+
+
+@dataclass(frozen=True)
+class Assign:
+    fragment: Fragment
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Reduce along the columns, and leave the result in every column."""
+
+    fragment: Fragment
+    combiner: str
+
+
+@dataclass(frozen=True)
+class Mma:
+    """`accumulator += left @ right.T` by the matrix instruction. It may run on until its loop ends."""
+
+    accumulator: Fragment
+    left: View
+    right: View
+    depth: int
+
+
+@dataclass(frozen=True)
+class Store:
+    layout: Layout
+    buffer: Buffer
+    offset: Index
+    bounds: Bounds
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class BulkLoad:
+    """Copy one box into staged memory: that of every workgroup in the cluster, if `multicast`."""
+
+    tensor_map: TensorMap
+    coordinates: tuple[Index, ...]
+    window_offsets: tuple[Index, ...]
+    buffer: Buffer
+    offset: Index
+    multicast: bool
+
+
+@dataclass(frozen=True)
+class BulkStore:
+    """Each subgroup passes its share through `buffer` a piece at a time. `coordinates` are a piece's corner."""
+
+    layout: Layout
+    value: Scalar
+    tensor_map: TensorMap
+    coordinates: tuple[Index, ...]
+    buffer: Buffer
+    piece: PanelLayout
+    slots: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    ring: Ring
+    body: Block
+
+
+@dataclass(frozen=True)
+class Drain:
+    ring: Ring
+    body: Block
+
+
+Statement: TypeAlias = Loop | Let | Assign | Combine | Mma | Store | BulkLoad | BulkStore | Fill | Drain
+Block: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Role:
+    """What some of the subgroups do. Roles take the subgroups in order."""
+
+    name: str
+    subgroups: int
+    body: Block
+    registers: int | None = None  # for each lane, where roles share the register file unevenly
+
+
+@dataclass(frozen=True)
+class Workgroup:
+    parameters: tuple[Buffer, ...]
+    number: Symbol  # its extent is the generated workgroup count, a function of the run-time sizes
+    roles: tuple[Role, ...]
+    staged: tuple[Buffer, ...] = ()
+    cluster: int = 1
+    extents: tuple[Index, ...] = field(default=())  # of the flattened loops; with the buffers, they size the indices
+
+
+def statements(block: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones too."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, Loop | Fill | Drain):
+            yield from statements(statement.body)

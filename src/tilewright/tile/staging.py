@@ -1,0 +1,112 @@
+"""Brings a tile into staged memory: by the copy engine if it can address it, else by masked loads of the lanes.
+
+Either way padding arrives as zeros, so the reduction loop has no branch for it.
+"""
+
+import math
+from typing import TypeVar
+
+from tilewright.buffers import Buffer, Space
+from tilewright.config.contraction import PRODUCER_SUBGROUPS, Staged
+from tilewright.dispatch.ir import read
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Scalar
+from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, minimum, variable
+from tilewright.indexing.layout import Layout
+from tilewright.indexing.maps import Bound, open_bounds
+from tilewright.targets import Target
+from tilewright.tile.ir import Block, BulkLoad, Loop, Ring, Store, View
+
+_VECTORS_IN_FLIGHT = 4
+T = TypeVar("T")
+
+
+class Stage:
+    """One tile's place in a ring. Positions are within the tile, in the order of its runs."""
+
+    def __init__(self, name: str, staged: Staged, corner: tuple[Index, Index], ring: Ring, target: Target) -> None:
+        self.staged, self.corner, self.target = staged, corner, target
+        dtype, layout = staged.value.dtype, staged.layout
+        slot_size = staged.bytes // dtype.bytes
+        self.buffer = Buffer(name, dtype, as_index(slot_size * ring.slots), Space.STAGED)
+        self.view = View(self.buffer, ring.slot % ring.slots * slot_size, layout, staged.minor_axis)
+        lengths = self._in_run_order(layout.major, layout.minor)
+        self.valid = [
+            minimum(length, run.extent - start) for length, run, start in zip(lengths, staged.runs, corner, strict=True)
+        ]
+
+    def _in_run_order(self, major: T, minor: T) -> tuple[T, T]:
+        return (major, minor) if self.staged.minor_axis else (minor, major)
+
+    def _values(self, first: Index, second: Index) -> dict[Symbol, Index]:
+        runs = self.staged.runs
+        return runs[0].values(self.corner[0] + first) | runs[1].values(self.corner[1] + second)
+
+    def read(self, first: Index, second: Index) -> Scalar:
+        return read(self.buffer, self.view.offset(first, second))
+
+    def read_in_place(self, first: Index, second: Index) -> Scalar:
+        return scalar.substitute(self.staged.value, self._values(first, second))
+
+    def fill(self, rank: Index = ZERO, shares: int = 1) -> Block:
+        """In a cluster, the workgroup of each `rank` fetches its share for all."""
+        copy, layout = self.staged.copy, self.staged.layout
+        if copy is None:
+            return (self._fill_by_lanes(),)
+        major_corner, minor_corner = self._in_run_order(*self.corner)
+        first = rank * (layout.major // shares)
+        loads = []
+        for minor in range(0, layout.minor, layout.panel_width):
+            values = copy.at(major_corner + first, minor_corner + minor)
+            coordinates, offsets = (
+                tuple(index.substitute(values) for index in indices)
+                for indices in (copy.coordinates, copy.window_offsets)
+            )
+            destination = self.view.start + layout.unswizzled(first, as_index(minor))
+            loads.append(BulkLoad(copy.tensor_map, coordinates, offsets, self.buffer, destination, shares > 1))
+        return tuple(loads)
+
+    def _lane_layout(self) -> Layout:
+        """Over (major, minor): what the lanes copy at a time."""
+        panels, target = self.staged.layout, self.target
+        if target.is_cpu:
+            run = self.staged.runs[self.staged.minor_axis]
+            width = math.gcd(panels.panel_width, 4 * target.float_vector)
+            # A vector that stays within the innermost loop is contiguous, and has one mask for all its elements.
+            within = math.gcd(width, run.inner_extent.alignment) if len(run.loops) > 1 else width
+            tile = 1, within if within >= 4 else min(width, target.float_vector)
+            return Layout.blocked(tile, (1, 1), (1, 1), tile)
+        vector = target.vector_bytes // self.staged.value.dtype.bytes
+        across = panels.panel_width // vector
+        rows = PRODUCER_SUBGROUPS * target.lanes // across
+        repeats = math.gcd(_VECTORS_IN_FLIGHT, -(-panels.major // rows))
+        return Layout.blocked(
+            (rows * repeats, panels.panel_width), (PRODUCER_SUBGROUPS, 1), (target.lanes // across, across), (1, vector)
+        )
+
+    def _fill_by_lanes(self) -> Loop:
+        layout, panels, runs = self._lane_layout(), self.staged.layout, self.staged.runs
+        lengths = panels.major, panels.panels * panels.panel_width
+        blocks = [
+            variable(name, ceil_divide(length, piece))
+            for name, length, piece in zip(("major", "minor"), lengths, layout.shape, strict=True)
+        ]
+        major, minor = (
+            block * at.extent + at % at.extent for block, at in zip(blocks, layout.coordinates, strict=True)
+        )
+        position = self._in_run_order(major, minor)
+        major_bounds, minor_bounds = self._in_run_order(
+            *(run.bounds(start + at) for run, start, at in zip(runs, self.corner, position, strict=True))
+        )
+        stops = [block.extent for block in blocks]
+        if self.target.is_cpu:  # its loops stop where the operand does, so nothing past the end is read
+            major_bounds = ()
+            stops = [
+                ceil_divide(valid, piece)
+                for valid, piece in zip(self._in_run_order(*self.valid), layout.shape, strict=True)
+            ]
+        value = scalar.masked(self.read_in_place(*position), major_bounds + minor_bounds)
+        store = Store(
+            layout, self.buffer, self.view.offset(*position), open_bounds([Bound(major, as_index(panels.major))]), value
+        )
+        return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], (store,)),))

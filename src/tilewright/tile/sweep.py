@@ -1,0 +1,63 @@
+"""The generator for everything but contractions: elementwise ops, reductions, normalisations and gathers."""
+
+from tilewright.arithmetic import identity_of
+from tilewright.config.sweep import SweepSchedule
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Scalar
+from tilewright.indexing.expression import Index, Symbol, ceil_divide, minimum, variable
+from tilewright.indexing.loops import Run
+from tilewright.indexing.maps import Bounds
+from tilewright.tile import grid
+from tilewright.tile.ir import Assign, Block, Combine, Fragment, Loop, Role, Statement, Store, Workgroup
+
+_UNROLL = 4  # loads of several steps in flight, on a GPU
+
+
+def tile_sweep(schedule: SweepSchedule) -> Workgroup:
+    dispatch, config, layout, target = schedule.dispatch, schedule.config, schedule.layout, schedule.target
+    rows = schedule.run(schedule.sweep.rows, 0)
+    row, column = layout.coordinates
+    turns = config.workgroup[0] // layout.shape[0]
+    group = variable("row_tile", ceil_divide(rows.extent, config.workgroup[0]))
+    block = variable("row_block", ceil_divide(rows.extent, layout.shape[0])) if turns > 1 else group
+    row_position = block * layout.shape[0] + row % layout.shape[0]
+    held: dict[Scalar, Scalar] = {}
+    extents = [rows.extent]
+
+    def columns_of(run: Run) -> tuple[Symbol, dict[Symbol, Index], Bounds]:
+        step = variable("step", ceil_divide(run.extent, config.reduction))
+        position = step * config.reduction + column % config.reduction
+        extents.append(run.extent)
+        return step, rows.values(row_position) | run.values(position), rows.bounds(row_position) + run.bounds(position)
+
+    def repeat(step: Symbol, *body: Statement, split: Symbol | None = None) -> Loop:
+        start, stop = grid.share_of(step.extent, split)
+        return Loop(step, stop, body, start, unroll=1 if target.is_cpu else _UNROLL)
+
+    body: list[Statement] = []
+    for node in schedule.sweep.reductions:
+        total = Fragment(f"total{len(held)}", node.dtype, layout)
+        identity = identity_of(node.combiner, node.dtype)
+        step, values, bounds = columns_of(schedule.run(node.loops, 1))
+        term = scalar.masked(scalar.substitute(scalar.replace(node.children[0], held), values), bounds, identity)
+        body += [
+            Assign(total, scalar.literal(identity, node.dtype)),
+            repeat(step, Assign(total, scalar.apply(node.combiner, total, term)), split=dispatch.split),
+            Combine(total, node.combiner),
+        ]
+        held[node] = total
+
+    step, values, bounds = columns_of(schedule.run(schedule.sweep.columns, 1))
+    stores = []
+    for result in dispatch.results:
+        value = scalar.restrict(scalar.substitute(scalar.replace(result.value, held), values), bounds)
+        stores.append(Store(layout, result.buffer, result.offset.substitute(values), bounds, value))
+    body.append(repeat(step, *stores))
+
+    program: Block = tuple(body)
+    if turns > 1:
+        program = (Loop(block, minimum((group + 1) * turns, block.extent), program, group * turns),)
+    loops = [dispatch.split, group] if dispatch.split else [group]
+    number = grid.workgroup_number(loops, target.most_workgroups)
+    role = Role("all", schedule.subgroups, grid.over_tiles(loops, number, program))
+    return Workgroup(dispatch.parameters, number, (role,), extents=tuple(extents))

@@ -1,0 +1,101 @@
+"""The printer and the verifier of Tile IR."""
+
+from collections.abc import Iterator
+
+from tilewright.errors import verify_that
+from tilewright.graph import scalar
+from tilewright.graph.text import format_scalar, verify_scalar
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.maps import IndexMap
+from tilewright.tile import ir
+from tilewright.tile.ir import Block, Fragment, Workgroup
+
+
+def format_workgroup(workgroup: Workgroup) -> str:
+    lines = [f"workgroup count {workgroup.number.extent}, in clusters of {workgroup.cluster}"]
+    lines += map(str, workgroup.parameters + workgroup.staged)
+    for role in workgroup.roles:
+        lines += [f"role {role.name}, {role.subgroups} subgroups:", *_lines(role.body, "  ")]
+    return "\n".join(lines)
+
+
+def _lines(block: Block, indent: str) -> Iterator[str]:
+    for statement in block:
+        yield indent + _heading(statement)
+        if isinstance(statement, ir.Loop | ir.Fill | ir.Drain):
+            yield from _lines(statement.body, indent + "  ")
+
+
+def _heading(statement: ir.Statement) -> str:
+    match statement:
+        case ir.Loop():
+            return f"for {statement.variable} in range({statement.start}, {statement.stop}, {statement.step}):"
+        case ir.Let():
+            return f"let {statement.variable} = {statement.value}"
+        case ir.Assign(fragment, value):
+            return f"{fragment} {fragment.layout} = {format_scalar(value)}"
+        case ir.Combine():
+            return f"combine {statement.fragment} by {statement.combiner}"
+        case ir.Mma(accumulator, left, right, depth):
+            operands = ", ".join(f"{view.buffer.name}[{view.start}:]" for view in (left, right))
+            return f"{accumulator} += mma({operands}, depth {depth})"
+        case ir.Store(layout, buffer, offset, bounds, value):
+            return f"{buffer.name}{IndexMap((offset,), bounds)} {layout} = {format_scalar(value)}"
+        case ir.BulkLoad(tensor_map, coordinates, offsets, buffer, offset, multicast):
+            verb = "multicast" if multicast else "copy"
+            return f"{buffer.name}[{offset}:] = {verb} {tensor_map} at {list(coordinates)} {list(offsets)}"
+        case ir.BulkStore():
+            destination = f"{statement.tensor_map} at {list(statement.coordinates)} through {statement.buffer.name}"
+            return f"{destination} = {format_scalar(statement.value)}"
+        case ir.Fill(ring) | ir.Drain(ring):
+            return f"{type(statement).__name__.lower()} {ring.name}, {ring.slots} slots:"
+
+
+def verify_workgroup(workgroup: Workgroup) -> None:
+    everything = [statement for role in workgroup.roles for statement in ir.statements(role.body)]
+    filled, drained = ({x.ring for x in everything if isinstance(x, kind)} for kind in (ir.Fill, ir.Drain))
+    verify_that(filled == drained, f"rings {filled} are filled, but {drained} are drained")
+    for role in workgroup.roles:
+        _verify_block(workgroup, role.body, {workgroup.number}, set())
+
+
+def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assigned: set[Fragment]) -> None:
+    scope, buffers = set(outer), {*workgroup.parameters, *workgroup.staged}
+
+    def verify_indices(*indices: Index, also: tuple[Symbol, ...] = ()) -> None:
+        for index in indices:
+            verify_that(index.variables <= scope | set(also), f"{index} uses a variable that is not in scope")
+
+    for statement in block:
+        match statement:
+            case ir.Loop():
+                verify_indices(statement.start, statement.stop, statement.step)
+                _verify_block(workgroup, statement.body, scope | {statement.variable}, assigned)
+            case ir.Fill() | ir.Drain():
+                _verify_block(workgroup, statement.body, scope | {statement.ring.slot}, assigned)
+            case ir.Let():
+                verify_indices(statement.value)
+                scope.add(statement.variable)
+            case ir.Combine(fragment) | ir.Mma(fragment):
+                verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
+            case ir.BulkLoad():
+                verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
+            case ir.Assign() | ir.Store() | ir.BulkStore():
+                layout = statement.fragment.layout if isinstance(statement, ir.Assign) else statement.layout
+                verify_scalar(statement.value, scope | set(layout.coordinates))
+                for node in scalar.walk(statement.value):
+                    verify_that(not isinstance(node, scalar.Reduction), "a reduction was not tiled")
+                    verify_that(
+                        not isinstance(node, scalar.Load) or node.source in buffers, "an undeclared buffer is read"
+                    )
+                    if isinstance(node, Fragment):
+                        verify_that(
+                            node in assigned and node.layout == layout, f"{node} is unassigned, or in another layout"
+                        )
+                if isinstance(statement, ir.Assign):
+                    assigned.add(statement.fragment)
+                elif isinstance(statement, ir.Store):
+                    verify_that(statement.buffer in buffers, f"{statement.buffer} is not declared")
+                    verify_indices(
+                        statement.offset, *(bound.position for bound in statement.bounds), also=layout.coordinates
+                    )
