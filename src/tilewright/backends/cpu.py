@@ -1,0 +1,183 @@
+"""What is particular to CPUs: masked vector accesses, and the entry point that the thread pool calls."""
+
+from tilewright.backends.emitter import NAME, Emitter, accessed_type, memory_type
+from tilewright.backends.llvm_text import Operand, fits_32_bits, part_with, sequence
+from tilewright.buffers import Buffer
+from tilewright.dtypes import DType
+from tilewright.indexing.expression import ONE, Index, maximum, minimum
+from tilewright.indexing.layout import element_of
+from tilewright.indexing.maps import Bound, Bounds
+from tilewright.thread import ir
+
+_WIDEST_LOAD_BYTES = 512
+_LONGEST_SHUFFLED_STRIDE = 3  # up to here, loading everything and picking beats a gather
+
+
+class CpuEmitter(Emitter):
+    """The entry point takes an array of buffer addresses and sizes, a workgroup number, and the thread's scratch."""
+
+    def definition(self) -> str:
+        kernel = self.kernel
+        buffers = [Operand("ptr", f"%buffer{n}") for n in range(len(kernel.parameters))]
+        sizes = [Operand("i64", f"%size{n}") for n in range(len(kernel.sizes))]
+        self.pointers.update(zip(kernel.parameters, buffers, strict=True))
+        for symbol, value in zip(kernel.sizes, sizes, strict=True):
+            self.bind(symbol, value)
+        self.bind(kernel.workgroup, Operand("i64", "%workgroup"))
+        for symbol in (kernel.subgroup, kernel.lane):
+            self.bind(symbol, Operand("i64", "0"))
+        for buffer, offset in kernel.staged.items():
+            self.pointers[buffer] = self.emit("ptr", f"getelementptr i8, ptr %scratch, i64 {offset}")
+        self.block(kernel.body)
+
+        arguments = [*buffers, *sizes]
+        declared = [
+            *(f"ptr noalias {buffer.text}" for buffer in buffers),
+            *map(str, sizes),
+            "i64 %workgroup",
+            "ptr noalias %scratch",
+        ]
+        unpacking = (
+            f"%at{n} = getelementptr i64, ptr %arguments, i64 {n}\n{argument.text} = load {argument.type}, ptr %at{n}"
+            for n, argument in enumerate(arguments)
+        )
+        widths = " ".join(f'"{x}-vector-width"="{8 * self.target.vector_bytes}"' for x in ("prefer", "min-legal"))
+        return "\n".join(
+            [
+                f"@zeros = private constant [{_WIDEST_LOAD_BYTES} x i8] zeroinitializer, align 64",
+                f"define private void @body({', '.join(declared)}) alwaysinline #0 {{\n{self.body()}\n}}",
+                f"define void @{NAME}(ptr %arguments, i64 %workgroup, ptr %scratch) #0 {{",
+                *unpacking,
+                f"call void @body({', '.join(map(str, arguments))}, i64 %workgroup, ptr %scratch)\nret void\n}}",
+                f'attributes #0 = {{ nounwind "no-builtins" {widths} }}',
+            ]
+        )
+
+    def holds(self, bound: Bound) -> Operand:
+        """A run of positions is compared by how many of them fit, which is much cheaper than as 64-bit vectors."""
+        element = next((x for x in bound.position.variables if x is element_of(x.extent.offset)), None)
+        if element is None or bound.position.stride(element) is not ONE or element in bound.extent.symbols:
+            return super().holds(bound)
+        first, width = bound.position - element, element.extent.offset
+
+        def count(elements: Index) -> Operand:
+            return self.resize(self.index(maximum(minimum(elements, width), 0), "i64"), "i32")
+
+        positions = sequence("i32", range(width))
+        below = self.binary("icmp slt", positions, count(bound.extent - first))
+        return (
+            below
+            if first.is_nonnegative
+            else self.binary("and", below, self.binary("icmp sge", positions, count(-first)))
+        )
+
+    def _addresses(self, buffer: Buffer, offset: Index, width: int) -> tuple[Operand, bool]:
+        """One address if the access is contiguous, and else a vector of them."""
+        varying = part_with(offset, element_of(width))
+        base = self.address(buffer, offset - varying)
+        if width == 1 or varying is element_of(width):
+            return base, True
+        steps = self.splat(self.index(varying, "i32" if fits_32_bits(varying) else "i64"), width)
+        return self.emit("ptr", f"getelementptr {memory_type(buffer.dtype)}, {base}, {steps}", width), False
+
+    def load(self, load: ir.Load) -> Operand:
+        buffer, width = load.buffer, load.result.width
+        element, stride = element_of(width), load.offset.stride(element_of(width))
+        if (
+            width > 1
+            and stride
+            and 1 < (stride.constant or 0) <= _LONGEST_SHUFFLED_STRIDE
+            and self.target.has_masked_vectors
+        ):
+            return self._load_and_pick(buffer, load.offset - stride * element, stride.offset, load.bounds, width)
+        pointer, is_contiguous = self._addresses(buffer, load.offset, width)
+        mask = self.test(load.bounds)
+        if not is_contiguous:
+            return self._masked_load("gather", buffer, pointer, self.splat(mask, width))
+        if mask.width == 1:
+            return self._plain_load(
+                buffer, self.select(mask, pointer, Operand("ptr", "@zeros")) if load.bounds else pointer, width
+            )
+        if self.target.has_masked_vectors:
+            return self._masked_load("load", buffer, pointer, mask)
+        # Without masks LLVM goes element by element, so keep that for the vectors that need it.
+        result, is_full = ir.Value(buffer.dtype, width, mutable=True), self._all(mask)
+        with self.when(is_full):
+            self.write(result, self._plain_load(buffer, pointer, width))
+        with self.when(self.binary("xor", is_full, 1)):
+            self.write(result, self._masked_load("load", buffer, pointer, mask))
+        return self.read(result)
+
+    def _load_and_pick(self, buffer: Buffer, first: Index, stride: int, bounds: Bounds, width: int) -> Operand:
+        mask = self.splat(self.test(bounds), width)
+        spread = ", ".join(f"i32 {n // stride if n % stride == 0 else width}" for n in range(width * stride))
+        mask = self.emit(
+            "i1",
+            f"shufflevector {mask}, {mask.type} zeroinitializer, <{width * stride} x i32> <{spread}>",
+            width * stride,
+        )
+        run = self._masked_load("load", buffer, self.address(buffer, first), mask)
+        return self.emit(
+            run.element,
+            f"shufflevector {run}, {run.type} poison, {sequence('i32', range(0, run.width, stride))}",
+            width,
+        )
+
+    def _plain_load(self, buffer: Buffer, pointer: Operand, width: int) -> Operand:
+        return self.emit(
+            memory_type(buffer.dtype),
+            f"load {accessed_type(buffer, width)}, {pointer}, align {buffer.dtype.bytes}",
+            width,
+        )
+
+    def _masked_load(self, kind: str, buffer: Buffer, pointer: Operand, mask: Operand) -> Operand:
+        loaded = accessed_type(buffer, mask.width)
+        call = f"call {loaded} @llvm.masked.{kind}({_aligned(pointer, buffer)}, {mask}, {loaded} zeroinitializer)"
+        return self.emit(memory_type(buffer.dtype), call, mask.width)
+
+    def _all(self, mask: Operand) -> Operand:
+        return self.emit("i1", f"call i1 @llvm.vector.reduce.and({mask})")
+
+    def store(self, store: ir.Store, value: Operand) -> None:
+        pointer, is_contiguous = self._addresses(store.buffer, store.offset, value.width)
+        mask = self.test(store.bounds)
+        plain = f"store {value}, {pointer}, align {store.buffer.dtype.bytes}"
+        if is_contiguous and mask.width == 1:
+            with self.when(mask):
+                self.lines.append(plain)
+            return
+        mask = self.splat(mask, value.width)
+        kind = "store" if is_contiguous else "scatter"
+        masked = f"call void @llvm.masked.{kind}({value}, {_aligned(pointer, store.buffer)}, {mask})"
+        if self.target.has_masked_vectors or not is_contiguous:
+            self.lines.append(masked)
+            return
+        is_full = self._all(mask)
+        for condition, line in (is_full, plain), (self.binary("xor", is_full, 1), masked):
+            with self.when(condition):
+                self.lines.append(line)
+
+    def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
+        if name in ("maximum", "minimum") and dtype.is_float:
+            # LLVM's own also orders the two zeros, which costs x86 several more instructions.
+            left, right = operands
+            extremum = self.select(
+                self.binary("fcmp ogt" if name == "maximum" else "fcmp olt", left, right), left, right
+            )
+            return self.select(self.binary("fcmp uno", left, left), left, extremum)
+        return super().arithmetic(name, dtype, operands)
+
+    def round_to_bfloat16(self, value: Operand) -> Operand:
+        """In integers, as LLVM would call a library function that the process may not have."""
+        bits = self.convert("bitcast", value, "i32")
+        tie_breaker = self.binary("add", self.binary("and", self.binary("lshr", bits, 16), 1), 0x7FFF)
+        rounded = self.select(
+            self.binary("fcmp uno", value, value),
+            self.binary("or", bits, 0x400000),
+            self.binary("add", bits, tie_breaker),
+        )
+        return self.convert("trunc", self.binary("lshr", rounded, 16), "i16")
+
+
+def _aligned(pointer: Operand, buffer: Buffer) -> str:
+    return f"{pointer.type} align {buffer.dtype.bytes} {pointer.text}"

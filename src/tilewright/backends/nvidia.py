@@ -1,0 +1,239 @@
+"""What is particular to NVIDIA GPUs: predicated accesses, and the PTX of each intrinsic."""
+
+from collections.abc import Sequence
+
+from tilewright.backends.emitter import NAME, Emitter, accessed_type, memory_type
+from tilewright.backends.llvm_text import Operand
+from tilewright.buffers import Buffer, Space, TensorMap
+from tilewright.dtypes import DType
+from tilewright.indexing.expression import ZERO, Index
+from tilewright.indexing.layout import element_of
+from tilewright.thread import ir
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l", "ptr addrspace(1)": "l"}
+_SPACES = {Space.GLOBAL: "global", Space.STAGED: "shared"}
+
+# Operands are $0, $1 and so on, and attributes are in braces.
+_PTX = {
+    "workgroup_barrier": "bar.sync 0;",
+    "cluster_barrier": "barrier.cluster.arrive; barrier.cluster.wait;",
+    "subgroup_barrier": "bar.warp.sync -1;",
+    "start_dependents": "griddepcontrol.launch_dependents;",
+    "await_dependencies": "griddepcontrol.wait;",
+    "barrier_init": "mbarrier.init.shared.b64 [$0], {count};",
+    "barrier_init_fence": "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;",
+    "barrier_arrive": "mbarrier.arrive.shared.b64 _, [$0];",
+    "barrier_arrive_remote": (
+        "{{ .reg .b32 a; mapa.shared::cluster.u32 a, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [a]; }}"
+    ),
+    "barrier_expect": "mbarrier.arrive.expect_tx.shared.b64 _, [$0], {bytes};",
+    "barrier_wait": (
+        "{{ .reg .pred p; W${{:uid}}: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra W${{:uid}}; }}"
+    ),
+    "async_fence": "fence.proxy.async.shared::cta;",
+    "prefetch_map": "prefetch.tensormap [$0];",
+    "bulk_store_wait": "cp.async.bulk.wait_group.read {pending};",
+    "mma_fence": "wgmma.fence.sync.aligned;",
+    "mma_commit": "wgmma.commit_group.sync.aligned;",
+    "mma_wait": "wgmma.wait_group.sync.aligned {pending};",
+}
+
+
+def _placeholders(start: int, count: int) -> str:
+    return "{" + ", ".join(f"${start + n}" for n in range(count)) + "}"
+
+
+class NvidiaEmitter(Emitter):
+    def definition(self) -> str:
+        kernel = self.kernel
+        parameters = [
+            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{n}' for n in range(len(kernel.tensor_maps))
+        ]
+        for number, buffer in enumerate(kernel.parameters):
+            self.pointers[buffer] = Operand("ptr addrspace(1)", f"%buffer{number}")
+            parameters.append(str(self.pointers[buffer]))
+        for number, symbol in enumerate(kernel.sizes):
+            self.bind(symbol, Operand("i64", f"%size{number}"))
+            parameters.append(f"i64 %size{number}")
+        for buffer, offset in kernel.staged.items():
+            self.pointers[buffer] = self.emit(
+                "ptr addrspace(3)", f"getelementptr i8, ptr addrspace(3) @staged, i32 {offset}"
+            )
+
+        thread, workgroup = (
+            self.emit("i32", f"call i32 @llvm.nvvm.read.ptx.sreg.{name}.x()") for name in ("tid", "ctaid")
+        )
+        self.bind(kernel.workgroup, workgroup)
+        self.bind(kernel.lane, self.binary("urem", thread, self.target.lanes))
+        subgroup = self.binary("udiv", thread, self.target.lanes)
+        if kernel.tensor_maps:  # a shuffle tells the assembler that the number is uniform, as descriptors should be
+            (subgroup,) = self._assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [subgroup], ["i32"])
+        self.bind(kernel.subgroup, subgroup)
+        base = self.emit("i32", "ptrtoint ptr addrspace(3) @staged to i32")
+        self.bind(ir.STAGED_BASE, self.binary("lshr", self.binary("and", base, 0x3FFFF), 4))
+        self.block(kernel.body)
+
+        shares_registers = any(
+            isinstance(x, ir.Intrinsic) and x.name == "set_registers" for x in ir.operations(kernel.body)
+        )
+        attributes = f'"nvvm.reqntid"="{kernel.threads}"' + ' "nvvm.minctasm"="1"' * shares_registers
+        return (
+            "@staged = external addrspace(3) global [0 x i8], align 1024\n"
+            f"define ptx_kernel void @{NAME}({', '.join(parameters)}) convergent {attributes} {{\n{self.body()}\n}}"
+        )
+
+    def _assembly(
+        self, text: str, inputs: Sequence[Operand] = (), outputs: Sequence[str] = (), tied: int = 0
+    ) -> list[Operand]:
+        """The first `tied` inputs are in the registers of the outputs."""
+        constraints = [f"={_CONSTRAINTS[element]}" for element in outputs]
+        constraints += (str(n) if n < tied else _CONSTRAINTS[operand.element] for n, operand in enumerate(inputs))
+        result = "void" if not outputs else outputs[0] if len(outputs) == 1 else "{" + ", ".join(outputs) + "}"
+        effects, arguments = ",".join([*constraints, "~{memory}"]), ", ".join(map(str, inputs))
+        call = f'call {result} asm sideeffect "{text}", "{effects}"({arguments}) convergent'
+        if not outputs:
+            self.lines.append(call)
+            return []
+        value = self.emit(result, call)
+        return (
+            [value]
+            if len(outputs) == 1
+            else [self.emit(x, f"extractvalue {value}, {n}") for n, x in enumerate(outputs)]
+        )
+
+    def _first_address(self, buffer: Buffer, offset: Index, width: int) -> Operand:
+        return self.address(buffer, offset.substitute({element_of(width): ZERO}))
+
+    def _words(self, value: Operand, size: int) -> list[Operand]:
+        """A value of `size` bytes in as few registers as hold it."""
+        if size < 4:
+            return [self.convert("zext", self.convert("bitcast", value, f"i{8 * size}", 1), "i16")]
+        words = self.convert("bitcast", value, "i32", size // 4)
+        return [self.slice(words, n, 1) for n in range(words.width)]
+
+    def _from_words(self, words: list[Operand], size: int, element: str, width: int) -> Operand:
+        joined = self.convert("trunc", words[0], f"i{8 * size}") if size < 4 else self.join(words)
+        return self.convert("bitcast", joined, element, width)
+
+    def _predicated(self, verb: str, buffer: Buffer, offset: Index, width: int) -> tuple[str, Operand, int]:
+        """The mnemonic, the address's register and its immediate."""
+        size = width * buffer.dtype.bytes
+        pointer = self._first_address(buffer, offset - offset.offset, width)
+        if buffer.space is Space.STAGED:
+            pointer = self.convert("ptrtoint", pointer, "i32")
+        kind = f"v{size // 4}.b32" if size > 4 else f"b{8 * size}"
+        immediate = offset.offset * buffer.dtype.bytes
+        if abs(immediate) >= 2**31:
+            pointer, immediate = self._first_address(buffer, offset, width), 0
+        return f"{verb}.{_SPACES[buffer.space]}.{kind}", pointer, immediate
+
+    def load(self, load: ir.Load) -> Operand:
+        buffer, width = load.buffer, load.result.width
+        size, element = width * buffer.dtype.bytes, memory_type(buffer.dtype)
+        if not load.bounds:
+            pointer = self._first_address(buffer, load.offset, width)
+            return self.emit(element, f"load {accessed_type(buffer, width)}, {pointer}, align {size}", width)
+        # A predicate, where LLVM would make a branch.
+        mnemonic, pointer, immediate = self._predicated("ld", buffer, load.offset, width)
+        zeros = [Operand("i32" if size >= 4 else "i16", "0")] * max(1, size // 4)
+        text = f"@${2 * len(zeros) + 1} {mnemonic} {_placeholders(0, len(zeros))}, [${2 * len(zeros)}+{immediate}];"
+        words = self._assembly(
+            text, [*zeros, pointer, self.test(load.bounds)], [zero.element for zero in zeros], len(zeros)
+        )
+        return self._from_words(words, size, element, width)
+
+    def store(self, store: ir.Store, value: Operand) -> None:
+        size = value.width * store.buffer.dtype.bytes
+        if not store.bounds:
+            self.lines.append(
+                f"store {value}, {self._first_address(store.buffer, store.offset, value.width)}, align {size}"
+            )
+            return
+        mnemonic, pointer, immediate = self._predicated("st", store.buffer, store.offset, value.width)
+        words = self._words(value, size)
+        self._assembly(
+            f"@$0 {mnemonic} [$1+{immediate}], {_placeholders(2, len(words))};",
+            [self.test(store.bounds), pointer, *words],
+        )
+
+    def round_to_bfloat16(self, value: Operand) -> Operand:
+        return self.convert("bitcast", self.convert("fptrunc", value, "bfloat"), "i16")
+
+    def _operand(self, operand: ir.Operand) -> Operand:
+        match operand:
+            case ir.Address(buffer, offset):
+                return self.convert("ptrtoint", self.address(buffer, offset), "i32")
+            case TensorMap():
+                return Operand("ptr", f"%map{self.kernel.tensor_maps.index(operand)}")
+            case ir.Value():
+                return self.read(operand)
+        return self.index(operand, "i32")
+
+    def target_intrinsic(self, intrinsic: ir.Intrinsic) -> None:
+        operands, attributes = list(map(self._operand, intrinsic.operands)), intrinsic.attributes
+        match intrinsic.name:
+            case "shuffle_xor":
+                self._shuffle(operands[0], intrinsic.results[0], attributes["mask"])
+            case "set_registers":
+                self._assembly(
+                    f"setmaxnreg.{'inc' if attributes['increase'] else 'dec'}.sync.aligned.u32 {attributes['count']};"
+                )
+            case "bulk_load":
+                self._bulk_load(intrinsic, operands)
+            case "bulk_store":
+                rank = len(operands) - 2
+                copy = (
+                    f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$0, {_placeholders(2, rank)}], [$1];"
+                )
+                self._assembly(f"{copy} cp.async.bulk.commit_group;", operands)
+            case "mma":
+                self._mma(intrinsic, operands)
+            case name:
+                self._updating(intrinsic.results, _PTX[name].format(**attributes), operands)
+
+    def _updating(self, registers: Sequence[ir.Value], text: str, operands: Sequence[Operand]) -> None:
+        """Assembly that reads and writes accumulators. Tying them keeps LLVM from moving their uses across it."""
+        vectors = list(map(self.read, registers))
+        elements = [self.slice(vector, n, 1) for vector in vectors for n in range(vector.width)]
+        results = iter(self._assembly(text, [*elements, *operands], ["float"] * len(elements), len(elements)))
+        for register in registers:
+            self.write(register, self.join([next(results) for _ in range(register.width)]))
+
+    def _shuffle(self, value: Operand, result: ir.Value, mask: int) -> None:
+        def exchanged(word: Operand) -> Operand:
+            wide = self.convert("zext", word, "i32")
+            return self.convert(
+                "trunc", self._assembly(f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [wide], ["i32"])[0], word.element
+            )
+
+        size, element = result.width * result.dtype.bytes, memory_type(result.dtype)
+        words = list(map(exchanged, self._words(self.convert("zext", value, element), size)))
+        self.write(result, self.convert("trunc", self._from_words(words, size, element, result.width), value.element))
+
+    def _bulk_load(self, intrinsic: ir.Intrinsic, operands: list[Operand]) -> None:
+        tensor_map, mask = intrinsic.operands[0], intrinsic.attributes["multicast"]
+        assert isinstance(tensor_map, TensorMap)
+        rank = len(tensor_map.extents)
+        offsets = [self.resize(offset, "i16") for offset in operands[3 + rank :]]
+        mode, tail = (".im2col", f", {_placeholders(3 + rank, len(offsets))}") if offsets else ("", "")
+        multicast, receivers = (".multicast::cluster", f", {mask}") if mask else ("", "")
+        mnemonic = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global{mode}.mbarrier::complete_tx::bytes{multicast}"
+        self._assembly(
+            f"{mnemonic} [$1], [$0, {_placeholders(3, rank)}], [$2]{tail}{receivers};",
+            [*operands[: 3 + rank], *offsets],
+        )
+
+    def _mma(self, intrinsic: ir.Intrinsic, low_words: list[Operand]) -> None:
+        attributes = intrinsic.attributes
+        descriptors = [
+            self.binary("or", self.convert("zext", low, "i64"), Operand("i64", str((high << 32) - (high >> 31 << 64))))
+            for low, high in zip(low_words, attributes["high_words"], strict=True)
+        ]
+        count, kind = (
+            sum(result.width for result in intrinsic.results),
+            "bf16" if attributes["dtype"] is DType.BFLOAT16 else "f16",
+        )
+        mnemonic = f"wgmma.mma_async.sync.aligned.m64n{attributes['columns']}k16.f32.{kind}.{kind}"
+        transposed = ", ".join(str(int(flag)) for flag in attributes["transposed"])
+        text = f"{mnemonic} {_placeholders(0, count)}, ${2 * count}, ${2 * count + 1}, 1, 1, 1, {transposed};"
+        self._updating(intrinsic.results, text, descriptors)

@@ -1,0 +1,145 @@
+"""A compiled model, as users call it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from tilewright.arithmetic import calculate
+from tilewright.errors import Error
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.program import Program, Signature
+from tilewright.runtime import arrays
+from tilewright.runtime.binding import Binding, Executable
+
+_MOST_BINDINGS = 256
+_MOST_SPECIALIZATIONS = 8
+
+
+class Outputs(tuple[Any, ...]):
+    """A call's results in the model's order. They can also be indexed by name."""
+
+    names: tuple[str, ...]
+
+    def __new__(cls, values: Iterable[Any], names: tuple[str, ...]) -> Self:
+        outputs = super().__new__(cls, values)
+        outputs.names = names
+        return outputs
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self), self.names
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            if key not in self.names:
+                raise Error(f"there is no output {key!r}; the outputs are {list(self.names)}")
+            key = self.names.index(key)
+        return super().__getitem__(key)
+
+
+class Model:
+    """Call it with the inputs, by position or by name. It is safe to call from several threads."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: str,
+        load: Callable[[Program], Executable],
+        specialize: Callable[[Mapping[str, int]], Model],
+    ) -> None:
+        self.program, self.target, self.device = program, program.target, device
+        self.inputs, self.outputs = program.inputs, program.outputs
+        self._load = load
+        self._names = tuple(signature.name for signature in self.inputs)
+        self._output_names = tuple(signature.name for signature in self.outputs)
+        self._binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, program))
+        self._specialized = functools.lru_cache(_MOST_SPECIALIZATIONS)(
+            lambda sizes: specialize({symbol.name: size for symbol, size in zip(program.sizes, sizes, strict=True)})
+        )
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        """Loaded by the first call, so that compiling for a device needs no such device."""
+        return self._load(self.program)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
+        values = [_as_array(*pair) for pair in zip(self._in_order(positional, named), self.inputs, strict=True)]
+        sizes = self._sizes_of(values)
+        binding = self._binding(sizes)
+        if not binding.applies:
+            return self._for_sizes(sizes)(*values)
+        return Outputs(self._executable.run(binding, values), self._output_names)
+
+    def _in_order(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        def refuse(problem: str) -> Error:
+            return Error(f"{problem}; the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}")
+
+        if len(positional) > len(self._names):
+            raise refuse(f"{len(positional)} inputs were given")
+        given = dict(zip(self._names, positional, strict=False))
+        for name in named:
+            if name not in self._names:
+                raise refuse(f"there is no input {name!r}")
+            if name in given:
+                raise refuse(f"input {name!r} was given both by position and by name")
+        given |= named
+        if missing := [name for name in self._names if name not in given]:
+            raise refuse(f"input {missing[0]!r} is missing")
+        return [given[name] for name in self._names]
+
+    def _sizes_of(self, values: list[Any]) -> tuple[int, ...]:
+        found: dict[Index, tuple[int, str]] = {}
+        for value, signature in zip(values, self.inputs, strict=True):
+            if len(value.shape) != len(signature.shape):
+                raise _mismatch(signature, value, f"has rank {len(value.shape)}", f"rank {len(signature.shape)}")
+            for axis, (size, extent) in enumerate(zip(value.shape, signature.shape, strict=True)):
+                is_dynamic = isinstance(extent, Symbol)
+                expected, source = (
+                    found.setdefault(extent, (size, signature.name)) if is_dynamic else (extent.offset, "")
+                )
+                if size != expected:
+                    reason = f", which is the {extent} of input {source!r}" if is_dynamic else ""
+                    raise _mismatch(signature, value, f"has size {size} on axis {axis}", f"{expected}{reason}")
+        return tuple(found[symbol][0] for symbol in self.program.sizes)
+
+    def _for_sizes(self, sizes: tuple[int, ...]) -> Model:
+        try:
+            return self._specialized(sizes)
+        except Error as error:
+            given = (
+                f"{symbol} = {size} (input {next(x.name for x in self.inputs if symbol in x.shape)!r})"
+                for symbol, size in zip(self.program.sizes, sizes, strict=True)
+            )
+            raise Error(f"the model does not work with {', '.join(given)}: {error}") from None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Model for {self.target}: ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
+        )
+
+
+def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Error:
+    return Error(
+        f"input {signature.name!r} of shape {list(value.shape)} {found}; the model takes {signature}, so use {expected}"
+    )
+
+
+def _as_array(value: Any, signature: Signature) -> Any:
+    """An array must have the model's type. Python numbers take that type, if they fit it."""
+    is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")
+    if not arrays.is_on_gpu(value):
+        try:
+            value = arrays.to_host(value)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise Error(f"input {signature.name!r} is not an array that the host can read: {error}") from None
+    if is_python and value.dtype.kind in "biuf":
+        converted = calculate("cast", signature.dtype, value)
+        value = converted if signature.dtype.is_float or (converted == value).all() else value
+    if value.dtype != signature.dtype.numpy and (name := str(value.dtype).removeprefix("torch.")) != str(
+        signature.dtype
+    ):
+        raise Error(
+            f"input {signature.name!r} has type {name}; the model takes {signature}, so convert it to {signature.dtype}"
+        )
+    return value

@@ -1,0 +1,64 @@
+"""The whole compiler, from Graph IR to a program."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.selection import Variant, schedule_of, select_variants
+from tilewright.dispatch.folding import fold_constants
+from tilewright.dispatch.formation import form_dispatches, separate_outputs
+from tilewright.dispatch.fusion import fuse
+from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.packing import pack_constants
+from tilewright.dispatch.precision import narrow_contractions
+from tilewright.dispatch.splitting import split_reduction
+from tilewright.dispatch.storage import choose_storage
+from tilewright.distribute.lowering import distribute
+from tilewright.dtypes import DType
+from tilewright.graph.ir import Graph
+from tilewright.linking import Linker, Part
+from tilewright.program import Program
+from tilewright.targets import Target
+from tilewright.tile.contraction import tile_contraction
+from tilewright.tile.sweep import tile_sweep
+from tilewright.trace import CALLS, GRAPH, TEXT, THREAD, TILE, Trace
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    operand_type: DType | None = None  # what float32 contractions are narrowed to
+    simulated: bool = False
+
+
+def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
+    target = options.target
+    graph = trace("imported", GRAPH, graph)
+    graph = trace("folded", GRAPH, separate_outputs(fold_constants(graph)))
+    graph = trace("fused", GRAPH, fuse(graph, target))
+    if options.operand_type:
+        graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type, target))
+    calls = trace("dispatches", CALLS, form_dispatches(graph, choose_storage(graph, target)))
+    calls = trace("packed", CALLS, pack_constants(calls, target))
+
+    with Linker(target, options.simulated, trace) as linker:
+
+        def kernels(dispatch: Dispatch, variant: Variant) -> Iterator[Part]:
+            pieces = [(dispatch, variant.config)]
+            if variant.config.splits > 1:
+                partial, combining = split_reduction(dispatch, variant.config.splits)
+                pieces = [
+                    (partial, variant.config),
+                    (combining, select_variants(combining, target, may_split=False)[0].config),
+                ]
+            for piece, config in pieces:
+                schedule = schedule_of(piece, target, trace("config", TEXT, config))
+                workgroup = (
+                    tile_contraction(schedule) if isinstance(schedule, ContractionSchedule) else tile_sweep(schedule)
+                )
+                kernel = trace("thread", THREAD, distribute(trace("tile", TILE, workgroup), target))
+                yield linker.emit(kernel, workgroup, variant, dispatch)
+
+        distinct = dict.fromkeys(call.dispatch for call in calls)
+        parts = {x: [part for variant in select_variants(x, target) for part in kernels(x, variant)] for x in distinct}
+        return linker.link(graph, calls, parts)

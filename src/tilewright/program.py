@@ -1,0 +1,77 @@
+"""A compiled program: kernels, their workgroup-count functions, and the plan that launches them.
+
+The plan names memory by position in one table: the inputs, the outputs, the constants, the workspace slots, and last
+the status word. Every size in it is an `Index` over the sizes that the inputs' shapes give.
+"""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilewright.buffers import TensorMap
+from tilewright.dtypes import Array, DType
+from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.maps import Shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The name, type and shape of an input or output. A dynamic size is symbolic."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """It takes its tensor maps, then its buffers, then its sizes."""
+
+    name: str
+    code: Any  # an object file, PTX, or Thread IR for the simulator
+    workgroup_count: Index
+    threads: int
+    cluster: int
+    staged_bytes: int
+    tensor_maps: tuple[tuple[int, TensorMap], ...]  # each with the position of its buffer
+    sizes: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    kernel: Kernel
+    arguments: tuple[int, ...]
+    conditions: tuple[Index, ...]  # it runs if all are nonnegative
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    target: str
+    inputs: tuple[Signature, ...]
+    outputs: tuple[Signature, ...]
+    constants: tuple[Array, ...]
+    slot_bytes: tuple[Index, ...]
+    launches: tuple[Launch, ...]
+    assumptions: tuple[Index, ...]  # the program is right only for sizes that make all of these nonnegative
+    faults: dict[int, str]  # what each value of the status word means
+    host_code: tuple[bytes, ...] = ()  # on a CPU, the plan and the thread pool as object files
+
+    @cached_property
+    def sizes(self) -> tuple[Symbol, ...]:
+        return tuple(dict.fromkeys(extent for x in self.inputs for extent in x.shape if isinstance(extent, Symbol)))
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+
+def fault_code(message: str) -> int:
+    """Derived from the message, so that a kernel's code does not depend on the program around it."""
+    return zlib.crc32(message.encode()) or 1

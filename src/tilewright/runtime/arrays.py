@@ -1,0 +1,61 @@
+"""Host arrays, as kernels want them."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array, DType
+from tilewright.errors import Error
+
+_LINE_BYTES = 64
+
+
+def aligned_bytes(count: int) -> Array:
+    """Uninitialised memory that starts on a cache line, so that no vector straddles two."""
+    try:
+        raw = np.empty(count + _LINE_BYTES, np.uint8)
+    except (MemoryError, ValueError):
+        raise Error(f"there is not enough memory for {count} bytes; use smaller inputs") from None
+    start = -address_of(raw) % _LINE_BYTES
+    return raw[start : start + count]
+
+
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    return aligned_bytes(math.prod(shape) * dtype.bytes).view(dtype.numpy).reshape(shape)
+
+
+def aligned_copy(array: Array) -> Array:
+    result = empty(array.shape, DType.of(array.dtype))
+    result[...] = array
+    return result
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def is_torch(value: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor)
+
+
+def is_on_gpu(value: Any) -> bool:
+    return not isinstance(value, np.ndarray) and is_torch(value) and value.is_cuda
+
+
+def to_host(value: Any) -> Array:
+    """Without a copy, if the value is a row-major array in host memory."""
+    if is_torch(value):
+        torch, value = sys.modules["torch"], value.detach().cpu()
+        value = (
+            value.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
+            if value.dtype == torch.bfloat16
+            else value.numpy()
+        )
+    elif not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
+        value = np.from_dlpack(value)
+    array = np.asarray(value)
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, array.dtype.newbyteorder("="), order="C")

@@ -1,0 +1,53 @@
+"""A program at given sizes, and what every device does with one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+from tilewright.errors import Error
+from tilewright.indexing.expression import Index
+from tilewright.program import Launch, Program
+
+_SLOT_ALIGNMENT = 256
+
+
+class Binding:
+    def __init__(self, program: Program, sizes: tuple[int, ...]) -> None:
+        self.program, self.sizes = program, sizes
+        self.values = dict(zip(program.sizes, sizes, strict=True))
+        self._known: dict[Index, int] = {}
+        self.applies = all(self(assumption) >= 0 for assumption in program.assumptions)
+
+    def __call__(self, index: Index) -> int:
+        if index not in self._known:
+            self._known[index] = int(index.evaluate(self.values))
+        return self._known[index]
+
+    @cached_property
+    def output_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(map(self, output.shape)) for output in self.program.outputs]
+
+    @cached_property
+    def slot_offsets(self) -> list[int]:
+        """Where each slot starts in the workspace, and last where the workspace ends."""
+        sizes = (-(-self(size) // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for size in self.program.slot_bytes)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        """Those that have work at these sizes."""
+        chosen = (launch for launch in self.program.launches if all(self(x) >= 0 for x in launch.conditions))
+        return [launch for launch in chosen if self(launch.kernel.workgroup_count) > 0]
+
+    def raise_fault(self, status: int) -> None:
+        if status:
+            raise Error(self.program.faults.get(status, "an earlier call reported a fault"))
+
+
+class Executable(Protocol):
+    """A program loaded on a device."""
+
+    def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]: ...

@@ -1,0 +1,67 @@
+"""Runs a program on the CPU: one native call, with the interpreter's lock released."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.program import Program
+from tilewright.runtime import arrays
+from tilewright.runtime.binding import Binding
+from tilewright.runtime.pool import borrow_pool, thread_count
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler()
+
+
+class CpuExecutable:
+    def __init__(self, program: Program) -> None:
+        self.program, self.threads = program, thread_count()
+        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol("plan").export_symbol("pool_work")
+        for code in dict.fromkeys([*program.host_code, *(kernel.code for kernel in program.kernels)]):
+            builder.add_object_img(code)
+        self._library = builder.link(_linker(), f"program{next(_library_numbers)}")
+        self._plan = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library["plan"])
+        self._work_address = self._library["pool_work"]
+        self._constants = list(map(arrays.address_of, program.constants))
+        self._workspaces: list[tuple[Array, int]] = []  # not in use; concurrent calls each take their own
+
+    def _take_workspace(self, size: int) -> tuple[Array, int]:
+        try:
+            workspace, address = self._workspaces.pop()
+            if workspace.size >= size:
+                return workspace, address
+        except IndexError:
+            pass
+        workspace = arrays.aligned_bytes(size)
+        return workspace, arrays.address_of(workspace)
+
+    def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
+        inputs = list(map(arrays.to_host, inputs))
+        outputs = [
+            arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
+        ]
+        workspace, base = self._take_workspace(binding.slot_offsets[-1])
+        status = ctypes.c_uint32()
+        addresses = [
+            *map(arrays.address_of, inputs + outputs),
+            *self._constants,
+            *(base + x for x in binding.slot_offsets[:-1]),
+        ]
+        table = np.array([*binding.sizes, *addresses, ctypes.addressof(status)], np.int64)
+        with borrow_pool(self.threads, self._work_address, self._library) as pool:
+            self._plan(arrays.address_of(table), pool)
+        self._workspaces.append((workspace, base))
+        binding.raise_fault(status.value)
+        return outputs

@@ -1,0 +1,156 @@
+"""Runs a program on an NVIDIA GPU.
+
+Host arrays are copied in and out, and the call waits. PyTorch's CUDA tensors are used where they lie: the call is then
+queued on PyTorch's current stream, takes its memory from PyTorch's allocator, and works inside the caller's own graph.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.dtypes import Array
+from tilewright.errors import Error
+from tilewright.program import Program
+from tilewright.runtime import arrays
+from tilewright.runtime.binding import Binding
+from tilewright.runtime.cuda_driver import call, driver, open_device
+from tilewright.runtime.cuda_launch import Function, Replay, Step
+
+_MOST_GRAPHS = 32
+_ALIGNMENT = 256
+_ACCESS_ALIGNMENT = 16
+
+
+class _Allocation:
+    def __init__(self, size: int) -> None:
+        self.size, self.address = size, int(call(driver.cuMemAlloc, max(size, 1)))
+        weakref.finalize(self, driver.cuMemFree, self.address).atexit = False
+
+
+class _Status:
+    """A word of host memory that kernels can write, so that reading it needs no copy."""
+
+    def __init__(self) -> None:
+        host = call(driver.cuMemHostAlloc, 4, driver.CU_MEMHOSTALLOC_DEVICEMAP)
+        weakref.finalize(self, driver.cuMemFreeHost, host).atexit = False
+        self.address = int(call(driver.cuMemHostGetDevicePointer, host, 0))
+        self._word = ctypes.c_uint32.from_address(int(host))
+        self._word.value = 0
+
+    def take(self) -> int:
+        if value := self._word.value:
+            self._word.value = 0
+        return value
+
+
+class _Session:
+    """What one call on host arrays needs to itself."""
+
+    def __init__(self) -> None:
+        self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        weakref.finalize(self, driver.cuStreamDestroy, self.stream).atexit = False
+        self.status, self.memory = _Status(), _Allocation(0)
+
+    def reserve(self, sizes: Sequence[int]) -> list[int]:
+        *offsets, total = _offsets(sizes)
+        if total > self.memory.size:
+            self.memory = _Allocation(0)  # free the old block first
+            self.memory = _Allocation(total)
+        return [self.memory.address + offset for offset in offsets]
+
+
+def _offsets(sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+
+
+def _upload(address: int, array: Array, stream: Any) -> None:
+    if array.nbytes:
+        call(driver.cuMemcpyHtoDAsync, address, arrays.address_of(array), array.nbytes, stream)
+
+
+class CudaExecutable:
+    def __init__(self, program: Program) -> None:
+        self.program, self.device = program, open_device()
+        functions = {kernel.name: Function(kernel) for kernel in program.kernels}
+        with self.device.current():
+            self._weights = _Session()
+            self._constants = self._weights.reserve([array.nbytes for array in program.constants])
+            for address, array in zip(self._constants, program.constants, strict=True):
+                _upload(address, array, self._weights.stream)
+            call(driver.cuStreamSynchronize, self._weights.stream)
+            self._queued_status = _Status()
+        self._sessions: list[_Session] = []
+        self._launching = threading.Lock()
+
+        @functools.lru_cache(maxsize=_MOST_GRAPHS)
+        def replay(binding: Binding) -> Replay:
+            return Replay([Step(x, functions[x.kernel.name], binding, n > 0) for n, x in enumerate(binding.launches)])
+
+        self._replay = replay
+
+    def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
+        with self.device.current():
+            if any(map(arrays.is_on_gpu, inputs)):
+                return self._queue(binding, inputs)
+            return self._run_on_host_arrays(binding, list(map(arrays.to_host, inputs)))
+
+    def _launch(self, binding: Binding, tensors: list[int], workspace: int, status: _Status, stream: Any) -> None:
+        table = [
+            *tensors,
+            *self._constants,
+            *(workspace + offset for offset in binding.slot_offsets[:-1]),
+            status.address,
+        ]
+        with self._launching:
+            self._replay(binding).run(table, stream)
+
+    def _run_on_host_arrays(self, binding: Binding, inputs: list[Array]) -> list[Array]:
+        outputs = [
+            arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
+        ]
+        with self._launching:
+            session = self._sessions.pop() if self._sessions else _Session()
+        workspace, *addresses = session.reserve(
+            [binding.slot_offsets[-1], *(array.nbytes for array in inputs + outputs)]
+        )
+        for address, array in zip(addresses, inputs, strict=False):
+            _upload(address, array, session.stream)
+        self._launch(binding, addresses, workspace, session.status, session.stream)
+        for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
+            if array.nbytes:
+                call(driver.cuMemcpyDtoHAsync, arrays.address_of(array), address, array.nbytes, session.stream)
+        call(driver.cuStreamSynchronize, session.stream)
+        status = session.status.take()
+        self._sessions.append(session)
+        binding.raise_fault(status)
+        return outputs
+
+    def _queue(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
+        binding.raise_fault(self._queued_status.take())
+        torch = sys.modules["torch"]
+        tensors = []
+        for value, signature in zip(inputs, self.program.inputs, strict=True):
+            if not arrays.is_on_gpu(value) or value.device.index != 0:
+                raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
+            value = value.contiguous()
+            tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)
+        device = tensors[0].device
+        shapes = zip(binding.output_shapes, self.program.outputs, strict=True)
+        outputs = [torch.empty(shape, dtype=getattr(torch, str(x.dtype)), device=device) for shape, x in shapes]
+        workspace = torch.empty(binding.slot_offsets[-1], dtype=torch.uint8, device=device)
+        stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
+        self._launch(
+            binding,
+            [tensor.data_ptr() for tensor in tensors + outputs],
+            workspace.data_ptr(),
+            self._queued_status,
+            stream,
+        )
+        return outputs

@@ -1,0 +1,136 @@
+"""Launches a plan's kernels on a stream, directly or as a replayed graph."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.program import Kernel, Launch
+from tilewright.runtime.binding import Binding
+from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map
+
+
+class Function:
+    """A kernel, which the driver compiles from PTX when it is first needed."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        module = call(driver.cuModuleLoadData, self.kernel.code + b"\0")
+        weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
+        handle = call(driver.cuModuleGetFunction, module, self.kernel.name.encode())
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, handle, attribute, self.kernel.staged_bytes)
+        return handle
+
+
+class Step:
+    """One launch at given sizes, with the arguments that it was last given."""
+
+    def __init__(self, launch: Launch, function: Function, binding: Binding, follows_another: bool) -> None:
+        self.launch_record, self.function, self.binding = launch, function.handle, binding
+        kernel = launch.kernel
+        self.config = driver.CUlaunchConfig()
+        self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = binding(kernel.workgroup_count), 1, 1
+        self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = kernel.threads, 1, 1
+        self.config.sharedMemBytes = kernel.staged_bytes
+        attributes = []
+        if follows_another:  # the first kernel must wait for whatever the caller put on the stream
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        if kernel.cluster > 1:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster = attribute.value.clusterDim
+            cluster.x, cluster.y, cluster.z = kernel.cluster, 1, 1
+        self.config.attrs, self.config.numAttrs = attributes, len(attributes)
+        self.addresses: list[int] = []
+        self._fields: list[ctypes.Array[ctypes.c_char]] = []
+        self._pointers = (ctypes.c_void_p * 0)()
+
+    def bind(self, table: Sequence[int]) -> bool:
+        """Returns whether any argument changed."""
+        kernel, addresses = self.launch_record.kernel, [table[position] for position in self.launch_record.arguments]
+        if addresses == self.addresses:
+            return False
+        fields = [
+            encode_tensor_map(tensor_map, addresses[position], self.binding)
+            for position, tensor_map in kernel.tensor_maps
+        ]
+        fields += (struct.pack("Q", word) for word in (*addresses, *map(self.binding, kernel.sizes)))
+        self.addresses, self._fields = addresses, list(map(ctypes.create_string_buffer, fields))
+        self._pointers = (ctypes.c_void_p * len(fields))(*map(ctypes.addressof, self._fields))
+        return True
+
+    def launch(self, stream: Any) -> None:
+        self.config.hStream = stream
+        call(driver.cuLaunchKernelEx, self.config, self.function, ctypes.addressof(self._pointers), 0)
+
+    def node_parameters(self) -> Any:
+        parameters = driver.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = self.function, ctypes.addressof(self._pointers)
+        for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
+            setattr(parameters, name, getattr(self.config, name))
+        return parameters
+
+
+class Replay:
+    """The steps at one set of sizes. From their second run on they are a graph, rebound where addresses changed."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self.steps = steps
+        self._has_run = False
+        self._table: Sequence[int] = ()  # what the graph is bound to
+        self._executable: Any = None
+        self._nodes: list[Any] = []
+        self._node_addresses: list[list[int]] = []
+
+    def run(self, table: Sequence[int], stream: Any) -> None:
+        is_captured = (
+            call(driver.cuStreamIsCapturing, stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+        )
+        if is_captured or not self._has_run or len(self.steps) < 2:
+            self._has_run = True
+            for step in self.steps:
+                step.bind(table)
+                step.launch(stream)
+            return
+        if self._executable is None:
+            self._capture(table)
+        elif table != self._table:
+            for position, step in enumerate(self.steps):
+                step.bind(table)
+                if step.addresses != self._node_addresses[position]:
+                    call(
+                        driver.cuGraphExecKernelNodeSetParams,
+                        self._executable,
+                        self._nodes[position],
+                        step.node_parameters(),
+                    )
+                    self._node_addresses[position] = step.addresses
+        self._table = table
+        call(driver.cuGraphLaunch, self._executable, stream)
+
+    def _capture(self, table: Sequence[int]) -> None:
+        stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        nodes = []
+        try:
+            for step in self.steps:
+                step.bind(table)
+                step.launch(stream)
+                nodes.append(driver.CUgraphNode(int(call(driver.cuStreamGetCaptureInfo, stream)[3][0])))
+        finally:
+            graph = driver.cuStreamEndCapture(stream)[1]
+            driver.cuStreamDestroy(stream)
+            weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        self._executable = call(driver.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        self._nodes, self._node_addresses = nodes, [step.addresses for step in self.steps]

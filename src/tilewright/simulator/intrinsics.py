@@ -1,0 +1,183 @@
+"""The intrinsics of one subgroup, and the asynchronous work that it has started."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilewright.buffers import TensorMap
+from tilewright.dtypes import DType
+from tilewright.indexing.expression import Index
+from tilewright.simulator import hopper
+from tilewright.simulator.cluster import Barrier, Waits
+from tilewright.simulator.memory import SimulationError
+from tilewright.simulator.subgroup import Subgroup
+from tilewright.thread.ir import Address, Intrinsic, Value
+
+# They change speed or register allocation. Kernels run one after another here, so dependent launch is among them.
+_WITHOUT_EFFECT = {"set_registers", "start_dependents", "await_dependencies", "prefetch_map", "barrier_init_fence"}
+_WARPS_IN_A_GROUP, _ROWS_OF_A_WARP = 4, 16
+
+
+class Intrinsics:
+    """Each method is the intrinsic of its name. It gets the operands, and the attributes by keyword."""
+
+    def __init__(self, subgroup: Subgroup) -> None:
+        self.subgroup, self.cluster, self.clock, self.memory = (
+            subgroup,
+            subgroup.cluster,
+            subgroup.clock,
+            subgroup.memory,
+        )
+        self._stores: list[Callable[[], None]] = []
+        self._products: list[list[Callable[[], None]]] = [[]]  # committed groups, and last the open one
+        self._has_fenced = False
+
+    def run(self) -> Waits:
+        yield from self.subgroup.run(self._call)
+        if self._stores or any(self._products):
+            raise SimulationError("a subgroup ends while asynchronous work still reads its staged memory")
+
+    def _call(self, intrinsic: Intrinsic) -> Waits | None:
+        if intrinsic.name in _WITHOUT_EFFECT:
+            return None
+        results: dict[str, Any] = {"results": intrinsic.results} if intrinsic.results else {}
+        waits: Waits | None = getattr(self, intrinsic.name)(*intrinsic.operands, **intrinsic.attributes, **results)
+        return waits
+
+    def _require_lanes(self, count: int, name: str) -> None:
+        if self.subgroup.active.sum() != count:
+            raise SimulationError(f"{name} is run by {self.subgroup.active.sum()} lanes, not {count}")
+
+    def _address(self, address: Address) -> int:
+        return (
+            self.subgroup.kernel.staged[address.buffer]
+            + self.subgroup.uniform(address.offset) * address.buffer.dtype.bytes
+        )
+
+    def _barrier(self, address: Address, rank: int | None = None) -> Barrier:
+        return self.cluster.barrier(self.subgroup.rank if rank is None else rank, self._address(address), self.clock)
+
+    def subgroup_barrier(self) -> None:
+        self._require_lanes(self.subgroup.lanes, "a subgroup barrier")
+
+    def workgroup_barrier(self) -> Waits:
+        self.subgroup_barrier()
+        return self.cluster.workgroup_barriers[self.subgroup.rank].meet(self.clock, "the workgroup's barrier")
+
+    def cluster_barrier(self) -> Waits:
+        self.subgroup_barrier()
+        return self.cluster.cluster_barrier.meet(self.clock, "the cluster's barrier")
+
+    def shuffle_xor(self, value: Value, mask: int, results: tuple[Value]) -> None:
+        self.subgroup_barrier()
+        lanes = np.arange(self.subgroup.lanes) ^ mask
+        self.subgroup.write(results[0], self.subgroup.full(self.subgroup.read(value), value.width)[lanes])
+
+    def barrier_init(self, address: Address, count: int) -> None:
+        self.cluster.create_barrier(self.subgroup.rank, self._address(address), count, self.clock)
+
+    def barrier_arrive(self, address: Address) -> None:
+        self._barrier(address).arrive(self.clock, int(self.subgroup.active.sum()))
+
+    def barrier_arrive_remote(self, address: Address, ranks: Index) -> None:
+        for rank in self.subgroup.per_lane(ranks):
+            self._barrier(address, rank).arrive(self.clock, 1)
+
+    def barrier_expect(self, address: Address, bytes: int) -> None:  # noqa: A002
+        self._require_lanes(1, "barrier_expect")
+        barrier = self._barrier(address)
+        barrier.arrive(self.clock, 1)
+        barrier.expected_bytes += bytes
+
+    def barrier_wait(self, address: Address, parity: Index) -> Waits:
+        barrier, awaited = self._barrier(address), self.subgroup.uniform(parity)
+        yield f"barrier {self.subgroup.uniform(address.offset)}", lambda: barrier.has_passed(awaited)
+        self.clock.acquire(barrier.completed)
+
+    def async_fence(self) -> None:
+        self.memory.fence(self.clock)
+
+    def _box(self, tensor_map: TensorMap, staged: Address, operands: tuple[Index, ...]) -> tuple[Any, Any, Any]:
+        self._require_lanes(1, "a bulk copy")
+        offsets, inside = hopper.box_elements(
+            tensor_map, self.subgroup.uniform, list(map(self.subgroup.uniform, operands))
+        )
+        return offsets[inside], inside, hopper.box_addresses(tensor_map, self._address(staged), inside.size)
+
+    def bulk_load(
+        self, tensor_map: TensorMap, destination: Address, completes: Address, *operands: Index, multicast: int
+    ) -> None:
+        offsets, inside, addresses = self._box(tensor_map, destination, operands)
+        values = np.zeros(inside.size, tensor_map.buffer.dtype.numpy)
+        values[inside] = self.subgroup.buffers[tensor_map.buffer].read(offsets)
+        ranks = [rank for rank in range(len(self.cluster.memories)) if multicast >> rank & 1] or [self.subgroup.rank]
+        for rank in ranks:
+            barrier, memory = self._barrier(completes, rank), self.cluster.memories[rank]
+            barrier.settle()
+            memory.claim(addresses, values.itemsize, self.clock, barrier.agent, barrier.phase + 1)
+            barrier.copies.append((values.nbytes, functools.partial(memory.deposit, addresses, values)))
+
+    def bulk_store(self, tensor_map: TensorMap, source: Address, *operands: Index) -> None:
+        offsets, inside, addresses = self._box(tensor_map, source, operands)
+        dtype = tensor_map.buffer.dtype
+        self.memory.begin_read(addresses, dtype.bytes, self.clock)
+
+        def complete() -> None:
+            values = self.memory.end_read(addresses, dtype, self.clock)
+            self.subgroup.buffers[tensor_map.buffer].write(offsets, values[inside], self.subgroup.identity)
+
+        self._stores.append(complete)
+
+    def bulk_store_wait(self, pending: int) -> None:
+        while len(self._stores) > pending:
+            self._stores.pop(0)()
+
+    def mma_fence(self, results: tuple[Value, ...]) -> None:
+        self._has_fenced = True
+
+    def mma(
+        self,
+        *low_words: Index,
+        high_words: tuple[int, int],
+        transposed: tuple[bool, bool],
+        columns: int,
+        dtype: DType,
+        results: tuple[Value, ...],
+    ) -> None:
+        subgroup = self.subgroup
+        self._require_lanes(subgroup.lanes, "mma")
+        if not self._has_fenced:
+            raise SimulationError("race: the matrix unit takes accumulators without a fence")
+        rows = subgroup.number % _WARPS_IN_A_GROUP * _ROWS_OF_A_WARP + np.arange(_ROWS_OF_A_WARP)
+        addresses = [
+            hopper.operand_addresses(high << 32 | subgroup.uniform(low), free, flag)
+            for low, high, free, flag in zip(low_words, high_words, (rows, np.arange(columns)), transposed, strict=True)
+        ]
+        for operand in addresses:
+            self.memory.begin_read(operand, dtype.bytes, self.clock)
+        subgroup.in_flight.update(results)
+
+        def complete() -> None:
+            left, right = (self.memory.end_read(operand, dtype, self.clock).astype(np.float32) for operand in addresses)
+            with np.errstate(all="ignore"):
+                for value, part in zip(
+                    results, np.hsplit(hopper.accumulator_elements(left @ right.T), len(results)), strict=True
+                ):
+                    subgroup.values[value] = subgroup.values[value] + part
+
+        self._products[-1].append(complete)
+
+    def mma_commit(self) -> None:
+        self._products.append([])
+
+    def mma_wait(self, pending: int, results: tuple[Value, ...] = ()) -> None:
+        while len(self._products) > pending + 1:
+            for complete in self._products.pop(0):
+                complete()
+        if not any(self._products):
+            self.subgroup.in_flight.clear()
+            self._has_fenced = False
