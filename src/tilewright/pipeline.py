@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.config.contraction import ContractionSchedule
-from tilewright.config.selection import Variant, schedule_of, select_variants
+from tilewright.config.realignment import realign_operands
+from tilewright.config.selection import Split, Variant, schedule_of, select_variants
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
@@ -29,6 +30,7 @@ class Options:
     target: Target
     operand_type: DType | None = None  # what float32 contractions are narrowed to
     simulated: bool = False
+    split: Split = "auto"
 
 
 def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
@@ -37,8 +39,9 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     graph = trace("folded", GRAPH, separate_outputs(fold_constants(graph)))
     graph = trace("fused", GRAPH, fuse(graph, target))
     if options.operand_type:
-        graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type, target))
+        graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
     calls = trace("dispatches", CALLS, form_dispatches(graph, choose_storage(graph, target)))
+    calls = trace("realigned", CALLS, realign_operands(calls, target))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 
     with Linker(target, options.simulated, trace) as linker:
@@ -49,7 +52,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
                 partial, combining = split_reduction(dispatch, variant.config.splits)
                 pieces = [
                     (partial, variant.config),
-                    (combining, select_variants(combining, target, may_split=False)[0].config),
+                    (combining, select_variants(combining, target, "off")[0].config),
                 ]
             for piece, config in pieces:
                 schedule = schedule_of(piece, target, trace("config", TEXT, config))
@@ -60,5 +63,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
                 yield linker.emit(kernel, workgroup, variant, dispatch)
 
         distinct = dict.fromkeys(call.dispatch for call in calls)
-        parts = {x: [part for variant in select_variants(x, target) for part in kernels(x, variant)] for x in distinct}
+        parts = {
+            x: [part for variant in select_variants(x, target, options.split) for part in kernels(x, variant)]
+            for x in distinct
+        }
         return linker.link(graph, calls, parts)

@@ -62,6 +62,7 @@ class Target:
     cache_bytes_per_cycle: float  # for one unit
     memory_bytes_per_cycle: float  # for the whole chip
     launch_cycles: int
+    hertz: float  # under load
     most_workgroups: int = 2**31 - 1
     has_masked_vectors: bool = False
     matrix: MatrixInstruction | None = None
@@ -91,8 +92,9 @@ SM_90A = Target(
     units=132,
     products_per_cycle=128,
     cache_bytes_per_cycle=44,
-    memory_bytes_per_cycle=1700,
+    memory_bytes_per_cycle=2027,
     launch_cycles=2500,
+    hertz=1.48e9,
     matrix=MatrixInstruction(
         name="wgmma",
         operand_types=(DType.BFLOAT16, DType.FLOAT16),
@@ -131,6 +133,7 @@ def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: i
         cache_bytes_per_cycle=16,
         memory_bytes_per_cycle=12,
         launch_cycles=3000,
+        hertz=3.5e9,
         has_masked_vectors=masks,
     )
 

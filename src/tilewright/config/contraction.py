@@ -129,15 +129,14 @@ class ContractionSchedule:
         return Staged(value, runs, minor, layout, copy)
 
     def _result_tile(self, load: Load, tile: Pair) -> Staged | None:
-        """A tile over the rows and columns, if the copy engine can move it."""
+        """A tile over the rows and columns, if its rows can be cut into panels."""
         engine = self.target.copy_engine
         if not engine or load.dtype.bytes not in (2, 4) or not self.contraction.rows:
             return None
         widths = (width for width in engine.panel_bytes if self.config.subgroup[1] * load.dtype.bytes % width == 0)
         if (panel_bytes := next(widths, None)) is None:
             return None
-        staged = self._staged(load, self.runs[:2], tile, 1, panel_bytes)
-        return staged if staged.copy else None
+        return self._staged(load, self.runs[:2], tile, 1, panel_bytes)
 
     @cached_property
     def epilogue_tiles(self) -> tuple[Staged, ...]:
@@ -147,20 +146,22 @@ class ContractionSchedule:
         depth = set(self.contraction.depth)
         loads = (load for load in scalar.loads(*self.dispatch.values) if depth.isdisjoint(load.symbols))
         tiles = (self._result_tile(load, self.config.workgroup) for load in loads)
-        return tuple(tile for tile in tiles if tile)
+        return tuple(tile for tile in tiles if tile and tile.copy)
 
     @cached_property
     def result_piece(self) -> Staged | None:
-        """The rows of one subgroup by one panel: what a subgroup hands to the copy engine at a time."""
+        """The rows of one subgroup by one panel: what a subgroup sends out at a time."""
         if not self.config.store_stages or not self.target.matrix or len(self.dispatch.results) != 1:
             return None
         (result,) = self.dispatch.results
         rows = self.target.matrix.rows // self.target.matrix.subgroups
         tile = self._result_tile(Load(result.buffer, IndexMap((result.offset,)), ()), (rows, self.config.subgroup[1]))
-        if tile is None or tile.copy is None or tile.copy.tensor_map.corners or tile.layout.swizzle is None:
+        if tile is None:
             return None
         piece = PanelLayout(rows, tile.layout.panel_width, tile.layout.panel_width, tile.layout.swizzle)
-        return Staged(tile.value, tile.runs, 1, piece, tile.copy)
+        return Staged(
+            tile.value, tile.runs, 1, piece, None if tile.copy and tile.copy.tensor_map.corners else tile.copy
+        )
 
     @property
     def stage_bytes(self) -> int:

@@ -11,6 +11,7 @@ runs over several axes, here the pixels (h, w), is copied in im2col mode.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,7 +44,7 @@ class BulkCopy:
         return self.major.values(major) | self.minor.values(minor)
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     coordinate: Index
     extent: Index
     stride: Index
@@ -64,17 +65,17 @@ def _require(condition: object) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def plan_copy(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, minor: Side) -> BulkCopy | None:
-    try:
-        return _plan(engine, buffer, access, major, minor)
-    except _UnsuitableError:
-        return None
+    for by_pixels in (False, True):
+        with contextlib.suppress(_UnsuitableError):
+            return _plan(engine, buffer, access, major, minor, by_pixels)
+    return None
 
 
-def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, minor: Side) -> BulkCopy:
+def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, minor: Side, by_pixels: bool) -> BulkCopy:
     access, major = _merge_run(access, major)
     access, minor = _merge_run(access, minor)
-    start, axes = _axes_of(access)
-    unit = _Axis(ZERO, ONE, as_index(engine.alignment_bytes // buffer.dtype.bytes))
+    start, axes = _find_axes(access)
+    unit = Axis(ZERO, ONE, as_index(engine.alignment_bytes // buffer.dtype.bytes))
 
     _require(minor.run.loops and _stays_in_inner_loop(minor))
     channels, step = _take(axes, minor.run.loops[-1])
@@ -82,7 +83,8 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
 
     corners = None
     offsets: tuple[Index, ...] = ()
-    if _stays_in_inner_loop(major):
+    if not by_pixels:
+        _require(_stays_in_inner_loop(major))
         rows, step = _take(axes, major.run.loops[-1]) if major.run.loops else (unit, 1)
         _require(not major.run.loops or _ends_in_zeros(major, rows))
         axes = [channels, rows, *_merge_axes(axes, major.run, minor.run)]
@@ -90,7 +92,7 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
         box, steps = (minor.length, major.length * step, *padding), (1, step, *padding)
         coordinates = tuple(axis.coordinate for axis in axes)
     else:
-        _require(major.run.multiple == 1)
+        _require(major.run.loops and major.run.extent is Run(major.run.loops).extent)
         axes, coordinates, steps, corners, offsets = _pixel_axes(engine, axes, channels, major, minor, unit)
         box = minor.length, major.length
 
@@ -121,12 +123,20 @@ def _stays_in_inner_loop(side: Side) -> bool:
     return len(side.run.loops) < 2 or side.run.shape[-1].alignment % side.length == 0
 
 
-def _ends_in_zeros(side: Side, axis: _Axis) -> bool:
+def _ends_in_zeros(side: Side, axis: Axis) -> bool:
     """A window goes on after its loop has ended, so only an axis of the loop's own stops the copy there."""
     return not side.needs_zeros or not axis.is_window or side.run.inner_extent.alignment % side.length == 0
 
 
-def _axes_of(access: IndexMap) -> tuple[Index, list[_Axis]]:
+def axes_of(access: IndexMap) -> tuple[Index, list[Axis]] | None:
+    """The access as a start and the axes of a strided tensor, if it is one."""
+    try:
+        return _find_axes(access)
+    except _UnsuitableError:
+        return None
+
+
+def _find_axes(access: IndexMap) -> tuple[Index, list[Axis]]:
     (offset,), axes = access.indices, []
     for bound in sorted(access.bounds, key=lambda bound: bound.always_holds):
         if not bound.position.variables <= offset.variables:
@@ -141,18 +151,18 @@ def _axes_of(access: IndexMap) -> tuple[Index, list[_Axis]]:
         stride = offset.coefficient(loop) // bound.position.coefficient(loop)
         offset -= stride * bound.position
         _require(offset.variables.isdisjoint(steps) and not bound.extent.variables)
-        axes.append(_Axis(bound.position, bound.extent, stride))
+        axes.append(Axis(bound.position, bound.extent, stride))
     for atom in offset.atoms:
         if atom.variables:
             stride = offset.coefficient(atom)
             _require(atom.range and atom.is_nonnegative and not stride.variables)
             assert atom.range
             offset -= stride * atom
-            axes.append(_Axis(atom, atom.range[1] + 1, stride))
+            axes.append(Axis(atom, atom.range[1] + 1, stride))
     return offset, axes
 
 
-def _take(axes: list[_Axis], loop: Symbol) -> tuple[_Axis, int]:
+def _take(axes: list[Axis], loop: Symbol) -> tuple[Axis, int]:
     """Remove the one axis that `loop` walks along. Also returns the loop's step there."""
     found = [axis for axis in axes if loop in axis.coordinate.symbols]
     _require(len(found) == 1)
@@ -163,14 +173,14 @@ def _take(axes: list[_Axis], loop: Symbol) -> tuple[_Axis, int]:
     return found[0], step.offset
 
 
-def _merge_axes(axes: list[_Axis], *runs: Run) -> list[_Axis]:
+def _merge_axes(axes: list[Axis], *runs: Run) -> list[Axis]:
     """Join contiguous axes. The outermost loop of a run may overshoot, and only an axis's end can stop it."""
     overshooting = {run.loops[0] for run in runs if run.loops}
     for inner in axes:
         for outer in axes:
             in_range = inner.coordinate.is_within(inner.extent) and overshooting.isdisjoint(inner.coordinate.symbols)
             if outer is not inner and in_range and outer.stride is inner.stride * inner.extent:
-                merged = _Axis(
+                merged = Axis(
                     outer.coordinate * inner.extent + inner.coordinate, outer.extent * inner.extent, inner.stride
                 )
                 return _merge_axes([merged, *(axis for axis in axes if axis not in (inner, outer))], *runs)
@@ -178,9 +188,9 @@ def _merge_axes(axes: list[_Axis], *runs: Run) -> list[_Axis]:
 
 
 def _pixel_axes(
-    engine: CopyEngine, others: list[_Axis], channels: _Axis, major: Side, minor: Side, unit: _Axis
+    engine: CopyEngine, others: list[Axis], channels: Axis, major: Side, minor: Side, unit: Axis
 ) -> tuple[
-    list[_Axis], tuple[Index, ...], tuple[int, ...], tuple[tuple[Index, ...], tuple[Index, ...]], tuple[Index, ...]
+    list[Axis], tuple[Index, ...], tuple[int, ...], tuple[tuple[Index, ...], tuple[Index, ...]], tuple[Index, ...]
 ]:
     """The axes, coordinates, steps, corners and window offsets of an im2col copy."""
     walked = [(loop, *_take(others, loop)) for loop in reversed(major.run.loops)]
@@ -191,7 +201,7 @@ def _pixel_axes(
             and not axis.is_window
             and _ends_in_zeros(minor, channels._replace(coordinate=ZERO))
         ):
-            channels = _Axis(channels.coordinate + axis.coordinate * axis.stride, axis.extent * axis.stride, ONE)
+            channels = Axis(channels.coordinate + axis.coordinate * axis.stride, axis.extent * axis.stride, ONE)
         else:  # an axis that the pixels do not move along: a window of one position, reached by its offset
             walked.append((variable("still", 1), axis, 1))
     _require(1 <= len(walked) <= len(engine.corner_bits))

@@ -12,12 +12,14 @@ from tilewright.config.contraction_search import Estimate, candidates
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.sweep import SweepSchedule, choose_sweep_config
 from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.splitting import can_split
 from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
 
 Schedule = ContractionSchedule | SweepSchedule
+Split = str | int  # "auto", "off", a count, or the name of a parameter set
 
 _PROBES = 1, 12, 64  # every dynamic size is set to each of these in turn
 _TOLERANCE = 1.12  # a config this close to the best also serves the next smaller probe
@@ -42,7 +44,7 @@ def schedule_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> S
     return schedule
 
 
-def select_variants(dispatch: Dispatch, target: Target, may_split: bool = True) -> list[Variant]:
+def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Variant]:
     symbols = frozenset().union(
         *(buffer.size.symbols for buffer in dispatch.parameters), *(x.symbols for x in dispatch.values)
     )
@@ -51,16 +53,17 @@ def select_variants(dispatch: Dispatch, target: Target, may_split: bool = True) 
     counts = [max(1, int(trip_count(dispatch.loops).evaluate(sizes))) for sizes in probes]
     legal = list(candidates(dispatch, dispatch.contraction, target)) if dispatch.contraction else []
 
+    splits = _requested_splits(dispatch, split)
     variants: list[Variant] = []
     for position, sizes in enumerate(probes):
         if variants and counts[position] >= counts[position - 1]:
             continue
         if legal:
-            config = _fastest(legal, sizes, variants[-1].config if variants else None)
+            config = _fastest(legal, sizes, splits, variants[-1].config if variants else None)
         elif variants and (target.is_cpu or position == 1):
             continue
         else:
-            config = choose_sweep_config(dispatch, target, sizes, may_split)
+            config = choose_sweep_config(dispatch, target, sizes, splits)
         if not variants:
             variants.append(Variant(config))
         elif config != variants[-1].config:
@@ -69,11 +72,27 @@ def select_variants(dispatch: Dispatch, target: Target, may_split: bool = True) 
     return variants
 
 
+def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
+    """None leaves the choice to the cost model."""
+    if split == "off" or not can_split(dispatch):
+        return 1
+    if isinstance(split, int):
+        return split
+    return None
+
+
 def _fastest(
-    legal: list[ContractionSchedule], sizes: Mapping[Symbol, int], incumbent: LoweringConfig | None
+    legal: list[ContractionSchedule],
+    sizes: Mapping[Symbol, int],
+    requested: int | None,
+    incumbent: LoweringConfig | None,
 ) -> LoweringConfig:
     estimates = [Estimate(schedule, sizes) for schedule in legal]
-    options = ((estimate, splits) for estimate in estimates for splits in (1, *estimate.split_counts()))
+    options = (
+        (estimate, splits)
+        for estimate in estimates
+        for splits in ([requested] if requested else [1, *estimate.split_counts()])
+    )
     best, splits = min(options, key=lambda option: option[0].cycles(option[1]))
     if incumbent and Estimate(dataclasses.replace(best.schedule, config=incumbent), sizes).cycles(
         incumbent.splits

@@ -106,7 +106,7 @@ def _power_of_two(least: float) -> int:
 
 
 def choose_sweep_config(
-    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], may_split: bool
+    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
 ) -> LoweringConfig:
     def value(index: Index) -> int:
         return max(1, int(index.evaluate(sizes)))
@@ -154,5 +154,6 @@ def choose_sweep_config(
         subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
         workgroup = _GPU_THREADS // across * thread[0], across * thread[1]
         wanted_splits = min(int(spare / across), column_vectors // across // 16)
-    splits = max(1, wanted_splits) if may_split and can_split(dispatch) else 1
-    return LoweringConfig(workgroup, workgroup[1], subgroup, thread, (*thread, 1), splits=splits)
+    return LoweringConfig(
+        workgroup, workgroup[1], subgroup, thread, (*thread, 1), splits=splits or max(1, wanted_splits)
+    )

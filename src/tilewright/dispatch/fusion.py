@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.graph import scalar
-from tilewright.graph.ir import Graph, Structured, Tensor, tensor_of
+from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
 from tilewright.graph.scalar import Apply, Contract, Load, Reduction, Scalar
 from tilewright.indexing.expression import ONE, Index, Symbol
 from tilewright.indexing.loops import Nest, divisions
@@ -50,6 +50,7 @@ class _Group:
 def fuse(graph: Graph, target: Target) -> Graph:
     ops = [tensor for tensor in graph.tensors() if isinstance(tensor, Structured)]
     stored = set(graph.outputs.values())
+    stored.update(*(tensor.operands for tensor in graph.tensors() if isinstance(tensor, Assembled)))
     stored |= _epilogue_ends(ops, stored)
     after_reduction: set[Tensor] = set()
     for op in ops:
@@ -66,18 +67,7 @@ def fuse(graph: Graph, target: Target) -> Graph:
             group = groups[op] = _Group(op, op.body)
         for operand in op.operands:
             readers[operand][group] = None
-    return _graph_of(graph, groups)
-
-
-def _graph_of(graph: Graph, groups: dict[Tensor, _Group]) -> Graph:
-    fused: dict[Tensor, Tensor] = {}
-
-    def redirect(node: Scalar) -> Scalar:
-        return Load(fused.get(tensor_of(node), node.source), node.map, node.lookups) if isinstance(node, Load) else node
-
-    for root, group in reversed(groups.items()):
-        fused[root] = Structured(group.root.axes, scalar.rewrite(group.body, redirect), root.name)
-    return Graph(graph.inputs, {name: fused.get(x, x) for name, x in graph.outputs.items()}, graph.assumptions)
+    return graph.transform(lambda op: op, {root: group.body for root, group in groups.items()})
 
 
 def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:

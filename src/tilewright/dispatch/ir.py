@@ -53,6 +53,9 @@ class Dispatch:
         results = tuple(dataclasses.replace(result, value=transform(result.value)) for result in self.results)
         return dataclasses.replace(self, results=results)
 
+    def with_contraction(self, node: Scalar) -> Dispatch:
+        return self.with_values(lambda value: scalar.replace(value, dict.fromkeys(scalar.reductions(value), node)))
+
     def __str__(self) -> str:
         lines = [
             *map(str, self.parameters),
@@ -84,6 +87,10 @@ class Call:
     dispatch: Dispatch
     arguments: dict[Buffer, Tensor]
 
+    def with_dispatch(self, dispatch: Dispatch, more_arguments: dict[Buffer, Tensor]) -> Call:
+        arguments = self.arguments | more_arguments
+        return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
+
 
 def buffer_of(load: Load) -> Buffer:
     assert isinstance(load.source, Buffer)
@@ -107,7 +114,15 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
         return None
     if free[-1] in rows:
         left, right, rows, columns = right, left, columns, rows
+    rows, columns = (tuple(sorted(loops, key=lambda loop: not _is_tap(loop, node))) for loops in (rows, columns))
     return Contraction(node, left, right, tuple(loop for loop in dispatch.loops if loop not in free), rows, columns)
+
+
+def _is_tap(loop: Symbol, node: Contract) -> bool:
+    """Whether a parallel loop is the short one of a window, as in a weight gradient. Such loops go outermost."""
+    windows = (bound.position.variables for load in scalar.loads(node) for bound in load.map.bounds)
+    partners = {other for window in windows if loop in window for other in window if other in node.loops}
+    return any(loop.extent.constant and not other.extent.is_below(loop.extent + 1) for other in partners)
 
 
 def format_calls(calls: list[Call]) -> str:

@@ -3,12 +3,13 @@
 import numpy as np
 
 from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.formation import indices_in
 from tilewright.dispatch.ir import Call, Contraction, buffer_of, read
 from tilewright.graph import interpreter, scalar
-from tilewright.graph.ir import Constant
-from tilewright.graph.scalar import Contract, Scalar
+from tilewright.graph.ir import Constant, Tensor
+from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import Index, as_index, ceil_divide, round_up, variable
-from tilewright.indexing.loops import Loops, Run
+from tilewright.indexing.loops import Loops, Nest, Run
 from tilewright.indexing.maps import flat_position, linearize, trip_count
 from tilewright.targets import Target
 
@@ -37,33 +38,47 @@ def pack_constants(calls: list[Call], target: Target) -> list[Call]:
 
 
 def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
-    arguments = dict(call.arguments)
+    def is_packable(operand: Scalar) -> bool:
+        sources = [call.arguments[buffer_of(load)] for load in scalar.loads(operand)]
+        count = trip_count(
+            loop for loop in (*call.dispatch.loops, *contraction.depth) if loop in operand.symbols
+        ).constant
+        if (
+            not count
+            or any(symbol.is_size for symbol in operand.symbols)
+            or trip_count(contraction.depth).constant is None
+        ):
+            return False
+        return all(isinstance(source, Constant) for source in sources) and count <= 2 * sum(
+            x.size.offset for x in sources
+        )
+
+    packable = [operand for operand in contraction.node.children if is_packable(operand)]
+    if not packable:
+        return call
+    # Packing makes any order contiguous, so only the other operand keeps depth loops apart.
+    others = [operand for operand in contraction.node.children if operand not in packable]
+    depth = Run(tuple(Nest(contraction.depth, indices_in(*others)).merge_contiguous().loops))
+    values = Run(contraction.depth).values(flat_position(depth.loops))
+    constants: dict[Buffer, Tensor] = {}
 
     def pack(operand: Scalar) -> Scalar:
-        sources = [call.arguments[buffer_of(load)] for load in scalar.loads(operand)]
+        if operand not in packable:
+            return scalar.substitute(operand, values)
         is_right = operand is contraction.right
-        free = contraction.columns if is_right else contraction.rows
+        free = Run(contraction.columns if is_right else contraction.rows)
         batch = tuple(loop for loop in contraction.batch if loop in operand.symbols)
-        count = trip_count(batch + free + contraction.depth).constant
-        if not count or any(symbol.is_size for symbol in operand.symbols):
-            return operand
-        if not all(isinstance(source, Constant) for source in sources) or count > 2 * sum(
-            x.size.offset for x in sources
-        ):
-            return operand
-        panel, multiple = _arrangement(target, operand, trip_count(free), is_right)
-        constant, offset = _packed(operand, call, batch, Run(free), Run(contraction.depth), panel, multiple)
+        panel, multiple = _arrangement(target, operand, free.extent, is_right)
+        constant, offset = _packed(scalar.substitute(operand, values), call, batch, free, depth, panel, multiple)
         buffer = Buffer("right" if is_right else "left", constant.dtype, constant.size, Space.GLOBAL)
-        arguments[buffer] = constant
+        constants[buffer] = constant
         return read(buffer, offset)
 
-    node = Contract(contraction.depth, *map(pack, contraction.node.children))
-    dispatch = call.dispatch.with_values(lambda value: scalar.replace(value, {contraction.node: node}))
-    return Call(call.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
+    return call.with_dispatch(call.dispatch.with_contraction(contraction.node.over(depth.loops, pack)), constants)
 
 
 def _arrangement(target: Target, operand: Scalar, width: Index, is_right: bool) -> tuple[int, int]:
-    """The panel width along the free loops, and the multiple that the depth is padded to."""
+    """The panel width along the free loops, and the multiple that the innermost depth loop is padded to."""
     aligned = target.vector_bytes // operand.dtype.bytes
     if is_right and target.is_cpu:
         return register_tile(target, width)[1], 1
@@ -79,13 +94,10 @@ def _packed(
     panels, within = variable("panel", ceil_divide(free.extent, panel)), variable("within", panel)
     position = panels * panel + within
     body = scalar.masked(scalar.substitute(operand, free.values(position)), free.bounds(position))
-    loops = (*batch, panels, *depth.loops, within)
-    array = interpreter.evaluate(loops, body, lambda buffer: interpreter.constant_array(call.arguments[buffer]), {})  # type: ignore[index]
-
-    shape = [trip_count(batch).offset, panels.extent.offset, depth.extent.offset, panel]
-    array = array.reshape(shape)
-    if padding := -shape[2] % multiple:
-        array = np.pad(array, [(0, 0), (0, 0), (0, padding), (0, 0)])
+    sources = {load.source: interpreter.constant_array(call.arguments[buffer_of(load)]) for load in scalar.loads(body)}
+    array = interpreter.evaluate((*batch, panels, *depth.loops, within), body, sources.__getitem__, {})
+    if padding := -depth.inner_extent.offset % multiple:
+        array = np.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, padding), (0, 0)])
     across = flat_position(free.loops)
-    at = flat_position(batch), across // panel, flat_position(depth.loops), across % panel
+    at = *batch, across // panel, *depth.loops, across % panel
     return Constant(array.reshape(-1)), linearize(at, tuple(map(as_index, array.shape)))

@@ -2,12 +2,11 @@
 
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.ir import Constant, Graph, Input, Structured, Tensor, compute, tensor_of
+from tilewright.graph.ir import Constant, Graph, Structured, Tensor
 from tilewright.graph.scalar import Contract, Load, Scalar
-from tilewright.targets import Target
 
 
-def narrow_contractions(graph: Graph, dtype: DType, target: Target) -> Graph:
+def narrow_contractions(graph: Graph, dtype: DType) -> Graph:
     """Runs on a fused graph, so only tensors that are stored get rounded."""
     ops = [tensor for tensor in graph.tensors() if isinstance(tensor, Structured)]
     contractions = {op: [node for node in scalar.reductions(op.body) if isinstance(node, Contract)] for op in ops}
@@ -21,22 +20,10 @@ def narrow_contractions(graph: Graph, dtype: DType, target: Target) -> Graph:
     outputs = set(graph.outputs.values())
     # Graph.transform hands the rule a rebuilt op, which keeps the axes of the original.
     is_operand = {op.axes: op in operands for op in ops if op not in outputs and op.axes}
-    copies: dict[Tensor, Tensor] = {}
-
-    def narrow_operand(operand: Scalar) -> Scalar:
-        if isinstance(operand, Load) and operand.dtype is DType.FLOAT32 and target.copy_engine:
-            # A copy engine cannot convert, so one pass that does is cheaper than converting in every tile.
-            source = tensor_of(operand)
-            if isinstance(source, Input | Structured) and not operand.lookups:
-                if source not in copies:
-                    copies[source] = compute(source.shape, lambda at: scalar.cast(source.read(at), dtype))
-                    copies[source].name = source.name
-                return Load(copies[source], operand.map, ())
-        return scalar.cast(operand, dtype)
 
     def narrow_node(node: Scalar) -> Scalar:
         if isinstance(node, Contract) and node.left.dtype is DType.FLOAT32:
-            return node.over(node.loops, narrow_operand)
+            return node.over(node.loops, lambda operand: scalar.cast(operand, dtype))
         return node
 
     def narrow_op(op: Structured) -> Tensor:

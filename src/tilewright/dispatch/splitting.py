@@ -17,7 +17,7 @@ from tilewright.indexing.maps import flat_position, trip_count
 
 def can_split(dispatch: Dispatch) -> bool:
     nodes = scalar.reductions(*dispatch.values)
-    return len(nodes) == 1 and nodes[0].symbols >= set(dispatch.loops)
+    return len(nodes) == 1 and (dispatch.contraction is not None or nodes[0].symbols >= set(dispatch.loops))
 
 
 def split_reduction(dispatch: Dispatch, count: int) -> tuple[Dispatch, Dispatch]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import STAGING_ALIGNMENT
 from tilewright.dispatch.ir import read
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.matrix import emit_mma
+from tilewright.distribute.stores import emit_staged_store, emit_store
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane, Point, reduce_vector
 from tilewright.graph import scalar
@@ -24,7 +24,6 @@ from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 
 NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the overhang of a last tile
-_REGISTERS_AT_ONCE = 16
 
 
 def index_reach(workgroup: Workgroup) -> list[Index]:
@@ -61,7 +60,8 @@ class _Distributor:
         if not self.target.is_cpu:
             # Everything before the wait overlaps the kernel before this one.
             builder.call("start_dependents")
-            if maps := dict.fromkeys(x.tensor_map for x in statements if isinstance(x, tile.BulkLoad | tile.BulkStore)):
+            copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
+            if maps := dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box)):
                 with builder.when(Bound(self.subgroup - 1, ONE), Bound(self.lane_number, ONE)):
                     for tensor_map in maps:
                         builder.call("prefetch_map", tensor_map)
@@ -115,7 +115,7 @@ class _Distributor:
                 self._block(role.body)
             return
         self._block(role.body)
-        if any(isinstance(statement, tile.BulkStore) for statement in tile.statements(role.body)):
+        if any(isinstance(statement, tile.StagedStore) and statement.box for statement in tile.statements(role.body)):
             with builder.when(Bound(self.lane_number, ONE)):  # staged memory must outlive the copies that read it
                 builder.call("bulk_store_wait", pending=0)
 
@@ -140,11 +140,11 @@ class _Distributor:
                 case tile.Mma():
                     emit_mma(self.lane, statement, self.placement)
                 case tile.Store():
-                    self._store(statement)
+                    emit_store(self.lane, statement)
                 case tile.BulkLoad():
                     self._bulk_load(statement)
-                case tile.BulkStore():
-                    self._bulk_store(statement)
+                case tile.StagedStore():
+                    emit_staged_store(self.lane, statement)
 
     def _loop(self, loop: tile.Loop) -> None:
         with self.builder.loop(loop.variable, loop.start, loop.stop, loop.step, loop.unroll):
@@ -158,14 +158,6 @@ class _Distributor:
             self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
         ):
             self.builder.move(register, evaluate(value, point))
-
-    def _store(self, store: tile.Store) -> None:
-        evaluate, value = Evaluator(self.lane), expand_functions(store.value)
-        points = list(self.lane.points(store.layout))
-        for first in range(0, len(points), _REGISTERS_AT_ONCE):
-            evaluate.prefetch(value, batch := points[first : first + _REGISTERS_AT_ONCE])
-            for point in batch:
-                evaluate.store(store.buffer, store.offset, store.bounds, evaluate(value, point), point)
 
     def _combine(self, combine: tile.Combine) -> None:
         builder, fragment = self.builder, combine.fragment
@@ -204,31 +196,3 @@ class _Distributor:
         mask = (1 << self.workgroup.cluster) - 1 if load.multicast else 0
         with self.builder.when(*self.is_first_lane):
             self.builder.call("bulk_load", *operands, *load.coordinates, *load.window_offsets, multicast=mask)
-
-    def _bulk_store(self, store: tile.BulkStore) -> None:
-        builder, piece, value = self.builder, store.piece, expand_functions(store.value)
-        row, column = store.layout.coordinates
-        evaluate, is_first_lane = Evaluator(self.lane), Bound(self.lane_number, ONE)
-
-        def corner(point: Point) -> tuple[Index, Index]:
-            return point.values[row] // piece.major * piece.major, point.values[column] // piece.minor * piece.minor
-
-        groups = [(at, list(points)) for at, points in itertools.groupby(self.lane.points(store.layout), corner)]
-        slots = max(count for count in range(1, store.slots + 1) if len(groups) % count == 0)
-        slot_size = store.buffer.size.offset // (store.slots * self.workgroup.roles[-1].subgroups)
-        for number, (at, points) in enumerate(groups):
-            start = (self.lane.subgroup * store.slots + number % slots) * slot_size
-            evaluate.prefetch(value, points)
-            results = [evaluate(value, point) for point in points]
-            with builder.when(is_first_lane):
-                builder.call("bulk_store_wait", pending=slots - 1)
-            builder.call("subgroup_barrier")
-            for point, result in zip(points, results, strict=True):
-                evaluate.store(
-                    store.buffer, start + piece.offset(row % piece.major, column % piece.minor), (), result, point
-                )
-            builder.call("async_fence")
-            builder.call("subgroup_barrier")
-            coordinates = (index.substitute({row: at[0], column: at[1]}) for index in store.coordinates)
-            with builder.when(is_first_lane):
-                builder.call("bulk_store", store.tensor_map, Address(store.buffer, start), *coordinates)

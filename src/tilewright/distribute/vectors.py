@@ -154,6 +154,9 @@ class Evaluator:
                 part = part if part.width == width else self.builder.move(Value(part.dtype, width), part)
                 self.builder.add(ir.Store(part, buffer, at, open_ones))
 
+    def access_width(self, buffer: Buffer, offset: Index, bounds: Bounds, point: Point) -> int:
+        return self._accesses(buffer, offset, bounds, point)[0][1]
+
     def _accesses(
         self, buffer: Buffer, offset: Index, bounds: Bounds, point: Point
     ) -> list[tuple[int, int, Index, Bounds]]:

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.arithmetic import OPERATIONS, calculate, identity_of
 from tilewright.dtypes import Array
 from tilewright.errors import Error
-from tilewright.graph.ir import Constant, Graph, Structured, Tensor
+from tilewright.graph.ir import Assembled, Constant, Graph, Structured, Tensor
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduce, Scalar, Source, Within
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import Bounds, linearize
@@ -139,6 +139,12 @@ def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     for tensor in graph.tensors():
         if isinstance(tensor, Structured):
             arrays[tensor] = evaluate(tensor.axes, tensor.body, arrays.__getitem__, sizes)
+        elif isinstance(tensor, Assembled):
+            arrays[tensor] = np.empty([extent.evaluate(sizes) for extent in tensor.shape], tensor.dtype.numpy)
+            for piece in tensor.pieces:
+                values = _Evaluation(piece.axes, arrays.__getitem__, sizes)
+                place = (np.broadcast_to(index.evaluate(values.values), values.shape) for index in piece.place)
+                arrays[tensor][tuple(place)] = arrays[piece.tensor]
         elif isinstance(tensor, Constant):
             arrays[tensor] = tensor.array
     return [arrays[tensor] for tensor in graph.outputs.values()]

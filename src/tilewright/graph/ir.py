@@ -1,7 +1,7 @@
 """Graph IR.
 
     graph  = inputs, named outputs, assumptions about sizes
-    tensor = Input | Constant | Structured(axes, body)
+    tensor = Input | Constant | Structured(axes, body) | Assembled(pieces)
 
 A structured op gives each element as a scalar expression of its axes (see `scalar`). Views, padding, windows and
 gathers are loads with an index map; reductions and contractions are nodes of the body.
@@ -10,9 +10,10 @@ gathers are loads with an index map; reductions and contractions are nodes of th
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,6 +82,30 @@ class Structured(Tensor):
         return self.element(IndexMap(tuple(indices), tuple(bounds))) if self.is_view else super().read(indices, bounds)
 
 
+class Piece(NamedTuple):
+    """The element of `tensor` at `axes` is that of the whole at `place`."""
+
+    tensor: Tensor
+    axes: tuple[Symbol, ...]
+    place: tuple[Index, ...]
+
+
+class Assembled(Tensor):
+    """Pieces that cover the tensor exactly once. Each is computed straight into its place."""
+
+    def __init__(self, dtype: DType, shape: Shape, pieces: tuple[Piece, ...], name: str = "") -> None:
+        super().__init__(name, dtype, shape)
+        self.pieces = pieces
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(piece.tensor for piece in self.pieces)
+
+    def transposed(self, order: Sequence[int]) -> Assembled:
+        pieces = tuple(piece._replace(place=tuple(piece.place[axis] for axis in order)) for piece in self.pieces)
+        return Assembled(self.dtype, tuple(self.shape[axis] for axis in order), pieces)
+
+
 @dataclass
 class Graph:
     inputs: tuple[Input, ...]
@@ -90,8 +115,8 @@ class Graph:
     def tensors(self) -> list[Tensor]:
         return in_order(self.outputs.values())
 
-    def transform(self, rule: Callable[[Structured], Tensor]) -> Graph:
-        """Apply `rule` to every op, after its operands."""
+    def transform(self, rule: Callable[[Structured], Tensor], bodies: Mapping[Tensor, Scalar] | None = None) -> Graph:
+        """Apply `rule` to every op, after its operands. `bodies` first gives some of the ops new ones."""
         results: dict[Tensor, Tensor] = {}
 
         def redirect(node: Scalar) -> Scalar:
@@ -101,8 +126,13 @@ class Graph:
 
         for tensor in self.tensors():
             if isinstance(tensor, Structured):
-                body = scalar.rewrite(tensor.body, redirect)
+                body = scalar.rewrite((bodies or {}).get(tensor, tensor.body), redirect)
                 results[tensor] = rule(tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
+            elif isinstance(tensor, Assembled):
+                pieces = tuple(
+                    piece._replace(tensor=results.get(piece.tensor, piece.tensor)) for piece in tensor.pieces
+                )
+                results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
         outputs = {name: results.get(tensor, tensor) for name, tensor in self.outputs.items()}
         return Graph(self.inputs, outputs, self.assumptions)
 

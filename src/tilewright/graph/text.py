@@ -7,9 +7,10 @@ from tilewright.arithmetic import COMPARISONS, OPERATIONS
 from tilewright.dtypes import DType
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
-from tilewright.graph.ir import Constant, Graph, Input, Structured
+from tilewright.graph.ir import Assembled, Constant, Graph, Input, Structured
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduction, Scalar, Source, Within
 from tilewright.indexing.expression import Symbol
+from tilewright.indexing.maps import extents
 
 
 def format_loops(loops: Iterable[Symbol]) -> str:
@@ -56,6 +57,9 @@ def format_graph(graph: Graph) -> str:
     for tensor in tensors:
         if isinstance(tensor, Structured):
             definition = f"[{format_loops(tensor.axes)}] = {format_scalar(tensor.body, names.__getitem__)}"
+        elif isinstance(tensor, Assembled):
+            pieces = (f"{names[piece.tensor]}{list(piece.axes)} at {list(piece.place)}" for piece in tensor.pieces)
+            definition = f"{list(tensor.shape)} = assemble({'; '.join(pieces)})"
         else:
             definition = f"{list(tensor.shape)} = {'constant' if isinstance(tensor, Constant) else 'input'}"
         lines.append(f"{names[tensor]}: {tensor.dtype}{definition}  # {tensor.name!r}")
@@ -88,3 +92,7 @@ def verify_graph(graph: Graph) -> None:
         verify_that(not isinstance(tensor, Input) or tensor in graph.inputs, f"{tensor.name!r} is not an input")
         if isinstance(tensor, Structured):
             verify_scalar(tensor.body, tensor.axes)
+        elif isinstance(tensor, Assembled):
+            for piece in tensor.pieces:
+                fits = extents(piece.axes) == piece.tensor.shape and len(piece.place) == tensor.rank
+                verify_that(fits, f"a piece of {tensor.name!r} does not fit its place")

@@ -34,7 +34,7 @@ class _Allocation:
         weakref.finalize(self, driver.cuMemFree, self.address).atexit = False
 
 
-class _Status:
+class Status:
     """A word of host memory that kernels can write, so that reading it needs no copy."""
 
     def __init__(self) -> None:
@@ -50,13 +50,13 @@ class _Status:
         return value
 
 
-class _Session:
+class Session:
     """What one call on host arrays needs to itself."""
 
     def __init__(self) -> None:
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         weakref.finalize(self, driver.cuStreamDestroy, self.stream).atexit = False
-        self.status, self.memory = _Status(), _Allocation(0)
+        self.status, self.memory = Status(), _Allocation(0)
 
     def reserve(self, sizes: Sequence[int]) -> list[int]:
         *offsets, total = _offsets(sizes)
@@ -65,14 +65,14 @@ class _Session:
             self.memory = _Allocation(total)
         return [self.memory.address + offset for offset in offsets]
 
+    def upload(self, addresses: Sequence[int], sources: Sequence[Array]) -> None:
+        for address, array in zip(addresses, sources, strict=True):
+            if array.nbytes:
+                call(driver.cuMemcpyHtoDAsync, address, arrays.address_of(array), array.nbytes, self.stream)
+
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
-
-
-def _upload(address: int, array: Array, stream: Any) -> None:
-    if array.nbytes:
-        call(driver.cuMemcpyHtoDAsync, address, arrays.address_of(array), array.nbytes, stream)
 
 
 class CudaExecutable:
@@ -80,13 +80,12 @@ class CudaExecutable:
         self.program, self.device = program, open_device()
         functions = {kernel.name: Function(kernel) for kernel in program.kernels}
         with self.device.current():
-            self._weights = _Session()
+            self._weights = Session()
             self._constants = self._weights.reserve([array.nbytes for array in program.constants])
-            for address, array in zip(self._constants, program.constants, strict=True):
-                _upload(address, array, self._weights.stream)
+            self._weights.upload(self._constants, program.constants)
             call(driver.cuStreamSynchronize, self._weights.stream)
-            self._queued_status = _Status()
-        self._sessions: list[_Session] = []
+            self._queued_status = Status()
+        self._sessions: list[Session] = []
         self._launching = threading.Lock()
 
         @functools.lru_cache(maxsize=_MOST_GRAPHS)
@@ -101,7 +100,7 @@ class CudaExecutable:
                 return self._queue(binding, inputs)
             return self._run_on_host_arrays(binding, list(map(arrays.to_host, inputs)))
 
-    def _launch(self, binding: Binding, tensors: list[int], workspace: int, status: _Status, stream: Any) -> None:
+    def launch(self, binding: Binding, tensors: list[int], workspace: int, status: Status, stream: Any) -> None:
         table = [
             *tensors,
             *self._constants,
@@ -116,13 +115,12 @@ class CudaExecutable:
             arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
         ]
         with self._launching:
-            session = self._sessions.pop() if self._sessions else _Session()
+            session = self._sessions.pop() if self._sessions else Session()
         workspace, *addresses = session.reserve(
             [binding.slot_offsets[-1], *(array.nbytes for array in inputs + outputs)]
         )
-        for address, array in zip(addresses, inputs, strict=False):
-            _upload(address, array, session.stream)
-        self._launch(binding, addresses, workspace, session.status, session.stream)
+        session.upload(addresses[: len(inputs)], inputs)
+        self.launch(binding, addresses, workspace, session.status, session.stream)
         for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
             if array.nbytes:
                 call(driver.cuMemcpyDtoHAsync, arrays.address_of(array), address, array.nbytes, session.stream)
@@ -146,7 +144,7 @@ class CudaExecutable:
         outputs = [torch.empty(shape, dtype=getattr(torch, str(x.dtype)), device=device) for shape, x in shapes]
         workspace = torch.empty(binding.slot_offsets[-1], dtype=torch.uint8, device=device)
         stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        self._launch(
+        self.launch(
             binding,
             [tensor.data_ptr() for tensor in tensors + outputs],
             workspace.data_ptr(),

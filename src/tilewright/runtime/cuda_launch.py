@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.program import Kernel, Launch
@@ -55,11 +55,10 @@ class Step:
         self._fields: list[ctypes.Array[ctypes.c_char]] = []
         self._pointers = (ctypes.c_void_p * 0)()
 
-    def bind(self, table: Sequence[int]) -> bool:
-        """Returns whether any argument changed."""
+    def bind(self, table: Sequence[int]) -> None:
         kernel, addresses = self.launch_record.kernel, [table[position] for position in self.launch_record.arguments]
         if addresses == self.addresses:
-            return False
+            return
         fields = [
             encode_tensor_map(tensor_map, addresses[position], self.binding)
             for position, tensor_map in kernel.tensor_maps
@@ -67,7 +66,6 @@ class Step:
         fields += (struct.pack("Q", word) for word in (*addresses, *map(self.binding, kernel.sizes)))
         self.addresses, self._fields = addresses, list(map(ctypes.create_string_buffer, fields))
         self._pointers = (ctypes.c_void_p * len(fields))(*map(ctypes.addressof, self._fields))
-        return True
 
     def launch(self, stream: Any) -> None:
         self.config.hStream = stream
@@ -81,56 +79,58 @@ class Step:
         return parameters
 
 
+class Graph:
+    """What `record` puts on the stream that it is given, ready to be launched."""
+
+    def __init__(self, record: Callable[[Any], None]) -> None:
+        stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            record(stream)
+        finally:
+            graph = driver.cuStreamEndCapture(stream)[1]
+            driver.cuStreamDestroy(stream)
+        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        self.executable = call(driver.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+
+    def launch(self, stream: Any) -> None:
+        call(driver.cuGraphLaunch, self.executable, stream)
+
+
 class Replay:
     """The steps at one set of sizes. From their second run on they are a graph, rebound where addresses changed."""
 
     def __init__(self, steps: list[Step]) -> None:
         self.steps = steps
         self._has_run = False
+        self._graph: Graph | None = None
         self._table: Sequence[int] = ()  # what the graph is bound to
-        self._executable: Any = None
-        self._nodes: list[Any] = []
-        self._node_addresses: list[list[int]] = []
+        self._nodes: dict[Step, tuple[Any, list[int]]] = {}
 
     def run(self, table: Sequence[int], stream: Any) -> None:
-        is_captured = (
-            call(driver.cuStreamIsCapturing, stream) != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
-        )
+        status = call(driver.cuStreamIsCapturing, stream)
+        is_captured = status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
         if is_captured or not self._has_run or len(self.steps) < 2:
             self._has_run = True
             for step in self.steps:
                 step.bind(table)
                 step.launch(stream)
             return
-        if self._executable is None:
-            self._capture(table)
+        if self._graph is None:
+            self._graph = Graph(functools.partial(self._record, table))
         elif table != self._table:
-            for position, step in enumerate(self.steps):
+            for step, (node, addresses) in self._nodes.items():
                 step.bind(table)
-                if step.addresses != self._node_addresses[position]:
-                    call(
-                        driver.cuGraphExecKernelNodeSetParams,
-                        self._executable,
-                        self._nodes[position],
-                        step.node_parameters(),
-                    )
-                    self._node_addresses[position] = step.addresses
+                if step.addresses != addresses:
+                    call(driver.cuGraphExecKernelNodeSetParams, self._graph.executable, node, step.node_parameters())
+                    self._nodes[step] = node, step.addresses
         self._table = table
-        call(driver.cuGraphLaunch, self._executable, stream)
+        self._graph.launch(stream)
 
-    def _capture(self, table: Sequence[int]) -> None:
-        stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        call(driver.cuStreamBeginCapture, stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        nodes = []
-        try:
-            for step in self.steps:
-                step.bind(table)
-                step.launch(stream)
-                nodes.append(driver.CUgraphNode(int(call(driver.cuStreamGetCaptureInfo, stream)[3][0])))
-        finally:
-            graph = driver.cuStreamEndCapture(stream)[1]
-            driver.cuStreamDestroy(stream)
-            weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
-        self._executable = call(driver.cuGraphInstantiate, graph, 0)
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
-        self._nodes, self._node_addresses = nodes, [step.addresses for step in self.steps]
+    def _record(self, table: Sequence[int], stream: Any) -> None:
+        for step in self.steps:
+            step.bind(table)
+            step.launch(stream)
+            (node,) = call(driver.cuStreamGetCaptureInfo, stream)[3]
+            self._nodes[step] = driver.CUgraphNode(int(node)), step.addresses

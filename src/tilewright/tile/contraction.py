@@ -31,7 +31,7 @@ from tilewright.tile import grid
 from tilewright.tile.ir import (
     Assign,
     Block,
-    BulkStore,
+    Box,
     Drain,
     Fill,
     Fragment,
@@ -40,6 +40,7 @@ from tilewright.tile.ir import (
     Mma,
     Ring,
     Role,
+    StagedStore,
     Statement,
     Store,
     Workgroup,
@@ -213,20 +214,17 @@ class _Generator:
             return node.rebuild(place, values)
 
         place = functools.cache(place)
-        stores: list[Statement] = []
-        for result in self.schedule.dispatch.results:
-            value, piece = place(result.value), self.schedule.result_piece
-            if piece and piece.copy:
-                slots = self.config.store_stages
-                size = piece.bytes // value.dtype.bytes * slots * self.schedule.consumer_subgroups
-                self.staged.append(Buffer("result_pieces", value.dtype, as_index(size), Space.STAGED))
-                coordinates = tuple(index.substitute(piece.copy.at(row, column)) for index in piece.copy.coordinates)
-                stores.append(
-                    BulkStore(layout, value, piece.copy.tensor_map, coordinates, self.staged[-1], piece.layout, slots)
-                )
-            else:
-                stores.append(Store(layout, result.buffer, result.offset.substitute(values), bounds, value))
-        return tuple(stores)
+        results = self.schedule.dispatch.results
+        stores = [Store(layout, x.buffer, x.offset.substitute(values), bounds, place(x.value)) for x in results]
+        if not (piece := self.schedule.result_piece):
+            return tuple(stores)
+        dtype, slots = piece.value.dtype, self.config.store_stages
+        size = piece.bytes // dtype.bytes * slots * self.schedule.consumer_subgroups
+        self.staged.append(buffer := Buffer("result_pieces", dtype, as_index(size), Space.STAGED))
+        box = None
+        if copy := piece.copy:
+            box = Box(copy.tensor_map, tuple(index.substitute(copy.at(row, column)) for index in copy.coordinates))
+        return (StagedStore(stores[0], buffer, piece.layout, slots, box),)
 
     def _concerns(self, node: Scalar, bound: Bound, row: Index) -> bool:
         is_about_rows = bound in self.rows.bounds(row)

@@ -2,7 +2,7 @@
 
     statement = Loop | Let                            control
               | Assign | Combine | Mma | Store        work on a tile held in registers
-              | BulkLoad | BulkStore                  work for the copy engine
+              | BulkLoad | StagedStore                copies through staged memory
               | Fill | Drain                          the writing and the reading of a ring's next slot
 
 A statement over a tile gives one scalar expression in the coordinates of its layout. Nothing here names a lane or
@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilewright.buffers import Buffer, TensorMap
 from tilewright.dtypes import DType
@@ -126,17 +126,22 @@ class BulkLoad:
     multicast: bool
 
 
-@dataclass(frozen=True)
-class BulkStore:
-    """Each subgroup passes its share through `buffer` a piece at a time. `coordinates` are a piece's corner."""
+class Box(NamedTuple):
+    """Where the copy engine puts a piece whose first element is at the statement's coordinates."""
 
-    layout: Layout
-    value: Scalar
     tensor_map: TensorMap
     coordinates: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class StagedStore:
+    """A store that each subgroup passes through `buffer` a piece at a time, so that it leaves in whole rows."""
+
+    store: Store
     buffer: Buffer
     piece: PanelLayout
     slots: int
+    box: Box | None  # without one, lanes carry the piece on
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,7 @@ class Drain:
     body: Block
 
 
-Statement: TypeAlias = Loop | Let | Assign | Combine | Mma | Store | BulkLoad | BulkStore | Fill | Drain
+Statement: TypeAlias = Loop | Let | Assign | Combine | Mma | Store | BulkLoad | StagedStore | Fill | Drain
 Block: TypeAlias = tuple[Statement, ...]
 
 

@@ -44,9 +44,9 @@ def _heading(statement: ir.Statement) -> str:
         case ir.BulkLoad(tensor_map, coordinates, offsets, buffer, offset, multicast):
             verb = "multicast" if multicast else "copy"
             return f"{buffer.name}[{offset}:] = {verb} {tensor_map} at {list(coordinates)} {list(offsets)}"
-        case ir.BulkStore():
-            destination = f"{statement.tensor_map} at {list(statement.coordinates)} through {statement.buffer.name}"
-            return f"{destination} = {format_scalar(statement.value)}"
+        case ir.StagedStore(store, buffer, box=box):
+            copy = f", to {box.tensor_map} at {list(box.coordinates)}" if box else ""
+            return f"{_heading(store)} through {buffer.name}{copy}"
         case ir.Fill(ring) | ir.Drain(ring):
             return f"{type(statement).__name__.lower()} {ring.name}, {ring.slots} slots:"
 
@@ -80,7 +80,9 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
-            case ir.Assign() | ir.Store() | ir.BulkStore():
+            case ir.StagedStore():
+                _verify_block(workgroup, (statement.store,), scope, assigned)
+            case ir.Assign() | ir.Store():
                 layout = statement.fragment.layout if isinstance(statement, ir.Assign) else statement.layout
                 verify_scalar(statement.value, scope | set(layout.coordinates))
                 for node in scalar.walk(statement.value):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
-from tilewright.graph.ir import Tensor, compute, new_loops
+from tilewright.graph.ir import Assembled, Tensor, compute, new_loops
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, product, total
@@ -60,6 +60,8 @@ def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if sorted(order) != list(range(x.rank)):
         raise Error(f"{list(order)} is not a permutation of the {x.rank} axes")
+    if isinstance(x, Assembled):  # a view of it could not be stored without a copy
+        return x.transposed(order)
     return compute([x.shape[axis] for axis in order], lambda at: x.read(at[order.index(a)] for a in range(x.rank)))
 
 

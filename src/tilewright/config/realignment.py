@@ -1,0 +1,132 @@
+"""Copies an operand that the copy engine cannot address into a buffer that it can.
+
+That serves rows of 35 or 1003 elements, channels-first images, and operands that must be converted. One pass over the
+operand at full occupancy is much cheaper than a few lanes fetching it again for every tile, unless the work is tiny.
+
+The copy keeps the windows of a convolution, so it is no larger than the image. With very few channels it takes in the
+innermost filter axis too, since rows of 3 elements would waste the engine and rows of 21 do not.
+"""
+
+from __future__ import annotations
+
+from tilewright.buffers import Buffer, Space
+from tilewright.config.copies import Axis, Side, axes_of, plan_copy
+from tilewright.dispatch.formation import simplify_loops
+from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_of
+from tilewright.graph import scalar
+from tilewright.graph.ir import Constant, Tensor
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.indexing.expression import ONE, Symbol, product, round_up, total, variable
+from tilewright.indexing.loops import Loops, Run
+from tilewright.indexing.maps import Bound, IndexMap, extents, flat_position, linearize, trip_count
+from tilewright.targets import CopyEngine, Target
+
+_BOX = 64
+_NARROW_ROW_BYTES = 32
+_TINY_DEPTH, _TINY_TILE = 128, 64 * 64
+
+
+def realign_operands(calls: list[Call], target: Target) -> list[Call]:
+    realigned: list[Call] = []
+    copies: dict[tuple[object, ...], Tensor] = {}
+    for call in calls:
+        for side in range(2):
+            contraction = call.dispatch.contraction
+            if not contraction or not target.copy_engine or _is_tiny(call.dispatch, contraction, target):
+                break
+            operand = contraction.node.children[side]
+            free = contraction.columns if operand is contraction.right else contraction.rows
+            sources = {buffer_of(load): call.arguments[buffer_of(load)] for load in scalar.loads(operand)}
+            if all(isinstance(source, Constant) for source in sources.values()):
+                continue  # it will be packed
+            if _is_addressable(target.copy_engine, operand, free, contraction.depth):
+                continue
+            if not (plan := _plan(target.copy_engine, f"aligned{side}", operand, free, contraction)):
+                continue
+            copy, load = plan
+            key = (copy, *sources.values())
+            if key not in copies:
+                copies[key] = Tensor(call.name, load.dtype, load.source.shape)
+                realigned.append(Call(f"{call.name}: aligned operand", copy, {**sources, buffer_of(load): copies[key]}))
+            node = contraction.node.over(
+                contraction.depth, {x: load if x is operand else x for x in contraction.node.children}.__getitem__
+            )
+            dispatch = simplify_loops(call.dispatch.with_contraction(node))
+            call = call.with_dispatch(dispatch, {buffer_of(load): copies[key]})
+        realigned.append(call)
+    return realigned
+
+
+def _is_tiny(dispatch: Dispatch, contraction: Contraction, target: Target) -> bool:
+    """One wave of tiles with a step or two each takes less time than another launch."""
+    is_shallow = trip_count(contraction.depth).is_below(_TINY_DEPTH + 1)
+    return is_shallow and trip_count(dispatch.loops).is_below(target.units * _TINY_TILE)
+
+
+def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, depth: Loops) -> bool:
+    if not isinstance(operand, Load) or operand.lookups:
+        return False
+    width = engine.panel_bytes[0] // operand.dtype.bytes
+    along_depth = Side(Run(free), _BOX), Side(Run(depth, width), width, needs_zeros=True)
+    along_free = Side(Run(depth), _BOX, needs_zeros=True), Side(Run(free, width), width)
+    plans = [plan_copy(engine, buffer_of(operand), operand.map, *sides) for sides in (along_depth, along_free)]
+    return any(plan and not _is_narrow(operand, plan.minor.loops) for plan in plans)
+
+
+def _is_narrow(operand: Scalar, loops: Loops) -> bool:
+    return len(loops) > 1 and (loops[-1].extent * operand.dtype.bytes).is_below(_NARROW_ROW_BYTES)
+
+
+def _plan(
+    engine: CopyEngine, name: str, operand: Scalar, free: Loops, contraction: Contraction
+) -> tuple[Dispatch, Load] | None:
+    """The dispatch that makes the copy, and the load that reads it."""
+    load = scalar.without_casts(operand)
+    found = axes_of(load.map) if isinstance(load, Load) and not load.lookups else None
+    windows = [axis for axis in found[1] if len(axis.coordinate.variables) > 1] if found else []
+    if not found and any(len(bound.position.variables) > 1 for x in scalar.loads(operand) for bound in x.map.bounds):
+        return None
+
+    minor = _minor_loops(operand, free, contraction.depth, windows)
+    windows = [axis for axis in windows if axis.coordinate.variables.isdisjoint(minor)]
+    in_windows = {loop for axis in windows for loop in axis.coordinate.variables}
+    places = {axis: variable(f"window{number}", axis.extent) for number, axis in enumerate(windows)}
+    value = operand
+    if windows and isinstance(load, Load):
+        offset = load.map.indices[0] + total((place - axis.coordinate) * axis.stride for axis, place in places.items())
+        bounds = tuple(bound for bound in load.map.bounds if bound.position.variables.isdisjoint(in_windows))
+        value = scalar.replace(operand, {load: Load(load.source, IndexMap((offset,), bounds), ())})
+
+    # The outer axes keep the order of their loops, in which the tiles walk them.
+    groups = (free, contraction.depth) if minor[-1] in contraction.depth else (contraction.depth, free)
+    outer: dict[Symbol, Symbol | Axis] = {}
+    for loop in (*groups[0], *contraction.batch, *groups[1]):
+        if loop in operand.symbols and loop not in minor:
+            window = next((axis for axis in windows if loop in axis.coordinate.variables), None)
+            outer.setdefault(places[window] if window else loop, window or loop)
+    shape = (*extents(outer), round_up(trip_count(minor), engine.alignment_bytes // operand.dtype.bytes))
+    buffer = Buffer(name, operand.dtype, product(shape), Space.GLOBAL)
+
+    # The padding is written too, so that the stores are whole vectors.
+    within = variable("within", shape[-1])
+    row = scalar.masked(scalar.substitute(value, Run(minor).values(within)), Run(minor).bounds(within))
+    copy = simplify_loops(Dispatch((*outer, within), (Result(buffer, linearize((*outer, within), shape), row),)))
+    at = (*(axis.coordinate if isinstance(axis, Axis) else axis for axis in outer.values()), flat_position(minor))
+    return copy, Load(
+        buffer, IndexMap((linearize(at, shape),), tuple(Bound(x.coordinate, x.extent) for x in windows)), ()
+    )
+
+
+def _minor_loops(operand: Scalar, free: Loops, depth: Loops, windows: list[Axis]) -> Loops:
+    """The innermost loop that is in no window, by preference the one that is contiguous already."""
+
+    def is_sliding(loop: Symbol) -> bool:
+        return any(loop in axis.coordinate.variables for axis in windows)
+
+    def is_contiguous(loop: Symbol) -> bool:
+        return any(load.map.indices[0].stride(loop) is ONE for load in scalar.loads(operand))
+
+    loops = min(
+        (x for x in (depth, free) if x), key=lambda loops: (is_sliding(loops[-1]), not is_contiguous(loops[-1]))
+    )
+    return loops[-2:] if _is_narrow(operand, loops) else loops[-1:]

@@ -1,0 +1,85 @@
+"""Stores of a tile in registers: direct, or through staged memory."""
+
+import itertools
+
+from tilewright.dispatch.ir import read
+from tilewright.distribute.functions import expand_functions
+from tilewright.distribute.vectors import Evaluator, Lane, Point
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
+from tilewright.indexing.layout import Layout, Level, element_of
+from tilewright.indexing.maps import Bound
+from tilewright.thread.ir import Address
+from tilewright.tile.ir import StagedStore, Store
+
+_REGISTERS_AT_ONCE = 16
+_PASSES_AT_ONCE = 4
+
+
+def emit_store(lane: Lane, store: Store) -> None:
+    evaluate, value = Evaluator(lane), expand_functions(store.value)
+    points = list(lane.points(store.layout))
+    for first in range(0, len(points), _REGISTERS_AT_ONCE):
+        evaluate.prefetch(value, batch := points[first : first + _REGISTERS_AT_ONCE])
+        for point in batch:
+            evaluate.store(store.buffer, store.offset, store.bounds, evaluate(value, point), point)
+
+
+def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
+    """A subgroup's slots are its own, so it needs no barrier but among its lanes."""
+    builder, piece, value = lane.builder, staged.piece, expand_functions(staged.store.value)
+    row, column = staged.store.layout.coordinates
+    evaluate, is_first_lane = Evaluator(lane), Bound(lane.lane, ONE)
+
+    def corner(point: Point) -> tuple[Index, Index]:
+        return point.values[row] // piece.major * piece.major, point.values[column] // piece.minor * piece.minor
+
+    groups = [(at, list(points)) for at, points in itertools.groupby(lane.points(staged.store.layout), corner)]
+    slots = max(count for count in range(1, staged.slots + 1) if len(groups) % count == 0)
+    slot_size = staged.buffer.size // (staged.slots * staged.store.layout.count(Level.SUBGROUP))
+    for number, (at, points) in enumerate(groups):
+        start = (lane.subgroup * staged.slots + number % slots) * slot_size
+        evaluate.prefetch(value, points)
+        results = [evaluate(value, point) for point in points]
+        if staged.box:
+            with builder.when(is_first_lane):
+                builder.call("bulk_store_wait", pending=slots - 1)
+        builder.call("subgroup_barrier")
+        for point, result in zip(points, results, strict=True):
+            evaluate.store(
+                staged.buffer, start + piece.offset(row % piece.major, column % piece.minor), (), result, point
+            )
+        if not staged.box:
+            builder.call("subgroup_barrier")
+            _carry_on(lane, staged, start, at)
+            continue
+        builder.call("async_fence")
+        builder.call("subgroup_barrier")
+        coordinates = (index.substitute({row: at[0], column: at[1]}) for index in staged.box.coordinates)
+        with builder.when(is_first_lane):
+            builder.call("bulk_store", staged.box.tensor_map, Address(staged.buffer, start), *coordinates)
+
+
+def _carry_on(lane: Lane, staged: StagedStore, start: Index, corner: tuple[Index, Index]) -> None:
+    """Store a staged piece with neighbouring lanes on neighbouring columns, in the widest vectors that are legal."""
+    store, piece, evaluate = staged.store, staged.piece, Evaluator(lane)
+
+    def passes(width: int) -> tuple[Symbol, list[tuple[Point, Index]]]:
+        across = min(lane.target.lanes, piece.minor // width)
+        lanes = lane.target.lanes // across, across
+        layout = Layout.blocked((lanes[0], piece.minor), (1, 1), lanes, (1, width))
+        turn, points = variable("turn", piece.major // lanes[0]), []
+        for register in range(layout.count(Level.REGISTER)):
+            row, column = layout.position(ZERO, lane.lane, register, element_of(width))
+            row += turn * lanes[0]
+            values = dict(zip(store.layout.coordinates, (corner[0] + row, corner[1] + column), strict=True))
+            points.append((Point(register, 0, width, values), start + piece.offset(row, column)))
+        return turn, points
+
+    widest = min(lane.target.vector_bytes // staged.buffer.dtype.bytes, piece.size // lane.target.lanes)
+    width = evaluate.access_width(store.buffer, store.offset, store.bounds, passes(widest)[1][0][0])
+    turn, points = passes(width)
+    with lane.builder.loop(turn, ZERO, turn.extent, ONE, _PASSES_AT_ONCE):
+        for point, source in points:
+            evaluate.store(
+                store.buffer, store.offset, store.bounds, evaluate(read(staged.buffer, source), point), point
+            )

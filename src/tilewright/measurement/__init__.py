@@ -1,0 +1,1 @@
+"""Timing and checking of compiled models."""

@@ -1,0 +1,119 @@
+"""Device time by graph replay, over copies of the inputs that do not fit in the cache. No call overlaps the next."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array
+from tilewright.errors import Error
+from tilewright.model import Model
+from tilewright.program import Program
+from tilewright.runtime import arrays
+from tilewright.runtime.binding import Binding
+from tilewright.runtime.cuda import CudaExecutable, Session
+from tilewright.runtime.cuda_driver import call, driver, open_device
+from tilewright.runtime.cuda_launch import Graph
+
+_COLD_BYTES = 150e6  # three times the L2 cache of an H100
+_MOST_COPIES = 256
+_REPEATS, _WARM_UPS = 15, 2
+
+Replay = Callable[[Any], object]
+
+
+def time_on_gpu(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[..., Any]]) -> list[float]:
+    read_bytes = sum(array.nbytes for array in (*inputs, *model.program.constants))
+    copies = int(min(_MOST_COPIES, max(2, _COLD_BYTES // max(1, read_bytes) + 1)))
+    with open_device().current():
+        session = Session()
+        replays = [record_model(model, inputs, copies, session)]
+        if peers:
+            replays += _record_peers(peers, inputs, copies)
+        return [seconds / copies for seconds in median_seconds(replays, session.stream)]
+
+
+def record_model(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
+    """A graph of one call for each copy of the inputs. As under a caching allocator, the calls share their outputs."""
+    binding, inputs = _bind(model.program, inputs), list(map(arrays.to_host, inputs))
+    executable = CudaExecutable(model.program)
+    sizes = [array.nbytes for array in inputs]
+    results = [math.prod(shape) * x.dtype.bytes for shape, x in zip(binding.output_shapes, model.outputs, strict=True)]
+    workspace, *addresses = session.reserve([binding.slot_offsets[-1], *results, *sizes * copies])
+    outputs, addresses = addresses[: len(model.outputs)], addresses[len(model.outputs) :]
+    sets = [addresses[copy * len(sizes) :][: len(sizes)] for copy in range(copies)]
+    session.upload(sets[0], inputs)
+    for others in sets[1:]:
+        for destination, source, size in zip(others, sets[0], sizes, strict=True):
+            call(driver.cuMemcpyDtoDAsync, destination, source, size, session.stream)
+    executable.launch(binding, sets[0] + outputs, workspace, session.status, session.stream)
+
+    def launch_all(stream: Any) -> None:
+        for tensors in sets:
+            executable.launch(binding, tensors + outputs, workspace, session.status, stream)
+
+    graph = Graph(launch_all)
+    return lambda stream, code=executable: graph.launch(stream)  # type: ignore[misc]  # the graph does not keep its code alive
+
+
+def _bind(program: Program, inputs: Sequence[Array]) -> Binding:
+    sizes = {
+        extent: size
+        for x, array in zip(program.inputs, inputs, strict=True)
+        for extent, size in zip(x.shape, array.shape, strict=True)
+    }
+    binding = Binding(program, tuple(sizes[symbol] for symbol in program.sizes))
+    if not binding.applies:
+        raise Error("these sizes need code of their own; compile with them fixed to time it")
+    return binding
+
+
+def to_torch(array: Array) -> Any:
+    import torch
+
+    data = torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
+    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def _record_peers(peers: Sequence[Callable[..., Any]], inputs: Sequence[Array], copies: int) -> list[Replay]:
+    import torch
+
+    first = [to_torch(array).cuda() for array in inputs]
+    sets = [first, *([tensor.clone() for tensor in first] for _ in range(copies - 1))]
+
+    def record(peer: Callable[..., Any]) -> Replay:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                peer(*first)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for tensors in sets:
+                peer(*tensors)
+
+        def replay(stream: Any, inputs: object = sets) -> None:  # the graph does not keep its inputs alive
+            with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
+                graph.replay()
+
+        return replay
+
+    return list(map(record, peers))
+
+
+def median_seconds(replays: Sequence[Replay], stream: Any, repeats: int = _REPEATS) -> list[float]:
+    samples: list[list[float]] = [[] for _ in replays]
+    with contextlib.ExitStack() as stack:
+        start, end = events = [call(driver.cuEventCreate, 0) for _ in range(2)]
+        for event in events:
+            stack.callback(driver.cuEventDestroy, event)
+        for _ in range(_WARM_UPS + repeats):
+            for replay, times in zip(replays, samples, strict=True):
+                call(driver.cuEventRecord, start, stream)
+                replay(stream)
+                call(driver.cuEventRecord, end, stream)
+                call(driver.cuEventSynchronize, end)
+                times.append(call(driver.cuEventElapsedTime, start, end) / 1e3)
+    return [statistics.median(times[_WARM_UPS:]) for times in samples]
