@@ -12,13 +12,19 @@ import onnx
 from tilewright import devices
 from tilewright.dtypes import DType
 from tilewright.errors import Error
+from tilewright.frontends.miopen.importer import import_problem
+from tilewright.frontends.miopen.lines import is_line
+from tilewright.frontends.miopen.parser import parse_line
+from tilewright.frontends.miopen.problems import Problem
 from tilewright.frontends.onnx.importer import import_model, load_model
+from tilewright.graph.ir import Graph
 from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.trace import Trace
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
 PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
+SPLITS = "auto", "off", "high-parallelism", "low-parallelism"
 
 
 def compile(  # noqa: A001
@@ -27,39 +33,64 @@ def compile(  # noqa: A001
     target: str | None = None,
     device: str | None = None,
     precision: str | None = None,
+    split: str | int = "auto",
     sizes: Mapping[str, int] | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compile an ONNX model, given as a path or as a `ModelProto`.
+    """Compile an ONNX model, given as a path or as a `ModelProto`, or a MIOpen driver command line.
 
     Args:
         target: What to generate code for; `tilewright targets` lists the names. By default, the best device present.
         device: "sim" runs the target's kernels in the simulator. By default they run on the target's hardware.
         precision: "bf16" rounds the operands of float32 contractions to bfloat16.
+        split: Into how many shares to cut each long reduction: "auto" lets the cost model choose; "off"; a number;
+            or "high-parallelism" or "low-parallelism", which are IREE's two parameter sets.
         sizes: Values for some of the model's dynamic sizes, by name. The model then takes only those.
         dump: A folder that receives the IR after every stage, and each stage's time.
     """
     if precision is not None and precision not in PRECISIONS:
         raise Error(f"there is no precision {precision!r}; use {' or '.join(PRECISIONS)}")
+    split = checked_split(split)
     fixed = dict(sizes or {})
     for name, size in fixed.items():
         if not isinstance(size, numbers.Integral) or size < 0:
             raise Error(f"size {name!r} is {size!r}; it must be a whole number, 0 or more")
     resolved, device = devices.resolve(target, device)
-    options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR)
-    proto = _read(source)
+    options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
+    content = read_source(source)
 
     def build(more_sizes: Mapping[str, int], dump: str | os.PathLike[str] | None = None) -> Model:
         trace = Trace(dump)
-        program = compile_graph(import_model(proto, {**fixed, **more_sizes}), options, trace)
+        program = compile_graph(import_source(content, {**fixed, **more_sizes}), options, trace)
         return Model(program, device, functools.partial(devices.load, device), build)
 
     return build({}, dump)
 
 
-def _read(source: Source) -> onnx.ModelProto:
+def checked_split(split: object) -> str | int:
+    if isinstance(split, str) and split in SPLITS:
+        return split
+    if isinstance(split, numbers.Integral) and not isinstance(split, bool) and int(split) >= 1:
+        return int(split)
+    raise Error(f"split is {split!r}; use {', '.join(SPLITS)} or a whole number, 1 or more")
+
+
+def read_source(source: Source) -> onnx.ModelProto | Problem:
+    if isinstance(source, str) and is_line(source):
+        return parse_line(source)
     if isinstance(source, str | os.PathLike):
         return load_model(source)
     if not isinstance(source, onnx.ModelProto):
-        raise Error(f"cannot compile a {type(source).__name__}; pass the path of an ONNX file, or an onnx.ModelProto")
+        raise Error(
+            f"cannot compile a {type(source).__name__}; "
+            "pass the path of an ONNX file, an onnx.ModelProto, or a MIOpen driver command line"
+        )
     return copy.deepcopy(source)  # a call with unusual sizes reads it again, whatever the caller has done to it since
+
+
+def import_source(content: onnx.ModelProto | Problem, sizes: Mapping[str, int]) -> Graph:
+    if isinstance(content, onnx.ModelProto):
+        return import_model(content, sizes)
+    if sizes:
+        raise Error(f"a driver line has no dynamic size {next(iter(sizes))!r}; give its sizes as flags, as in -n 32")
+    return import_problem(content)
