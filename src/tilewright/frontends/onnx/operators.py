@@ -273,6 +273,13 @@ def _reduce(node: Node) -> Tensor:
     return reductions.reduce(_REDUCTIONS[node.proto.op_type], x, reduced, bool(node.attribute("keepdims", 1)))
 
 
+@translates("ArgMax", "ArgMin")
+def _position_of_extremum(node: Node) -> Tensor:
+    combiner = "maximum" if node.proto.op_type == "ArgMax" else "minimum"
+    keep_axis, last = bool(node.attribute("keepdims", 1)), bool(node.attribute("select_last_index", 0))
+    return reductions.position_of_extremum(combiner, node[0], node.axis(0), keep_axis, last)
+
+
 @translates("Softmax", "LogSoftmax")
 def _softmax(node: Node) -> Tensor:
     axes = [node.axis(-1)] if node.opset >= 13 else range(node.axis(1), node[0].rank)

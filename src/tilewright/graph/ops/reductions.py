@@ -2,13 +2,15 @@
 
 from collections.abc import Collection
 
+from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
-from tilewright.graph.ops.views import At, reshape
-from tilewright.graph.scalar import Reduce, Scalar, apply
-from tilewright.indexing.expression import ONE, Symbol, product
+from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, pointwise, widen
+from tilewright.graph.ops.views import At, reshape, with_axis
+from tilewright.graph.scalar import Reduce, Scalar, apply, select
+from tilewright.graph.sizes import assume_nonnegative
+from tilewright.indexing.expression import ONE, ZERO, Symbol, product
 
 
 def reduce_over(combiner: str, loops: tuple[Symbol, ...], operand: Scalar) -> Scalar:
@@ -39,6 +41,23 @@ def reduce(combiner: str, x: Tensor, axes: Collection[int], keep_axes: bool) -> 
     """`combiner` is add, multiply, maximum, minimum or mean."""
     result = cast(_mean_wide(x, axes) if combiner == "mean" else _reduce_wide(combiner, x, axes), x.dtype)
     return result if keep_axes else reshape(result, [n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def position_of_extremum(combiner: str, x: Tensor, axis: int, keep_axis: bool, last: bool) -> Tensor:
+    """Where the maximum or minimum lies: the first of several, or the `last`. NaN beats every number.
+
+    One reduction finds the value and another its position, so each can be split or fused like any other.
+    """
+    assume_nonnegative(x.shape[axis] - 1, f"axis {axis} of {list(x.shape)} is empty; it needs at least one element")
+    extremum, tie_breaker = _reduce_wide(combiner, x, [axis]), "maximum" if last else "minimum"
+
+    def candidate(at: At) -> Scalar:
+        value = widen(x.read(at))
+        wins = value.equals(extremum.read(with_axis(at, axis, ZERO)))
+        wins = wins | is_nan(value) if x.dtype.is_float else wins
+        return select(wins, scalar.index_value(at[axis]), identity_of(tie_breaker, DType.INT64))
+
+    return reduce(tie_breaker, compute(x.shape, candidate), [axis], keep_axis)
 
 
 def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor:
