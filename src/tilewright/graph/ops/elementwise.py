@@ -81,6 +81,12 @@ def sigmoid(x: Scalar) -> Scalar:
     return 1 / (apply("exp", -x) + 1)
 
 
+def log_one_plus(x: Scalar) -> Scalar:
+    """For finite `x`. The quotient makes up for what rounding `1 + x` loses."""
+    rounded = x + 1
+    return select(rounded.equals(1), x, apply("log", rounded) * (x / (rounded - 1)))
+
+
 def gelu(x: Scalar) -> Scalar:
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
 

@@ -6,7 +6,7 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, pointwise, widen
+from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, log_one_plus, pointwise, widen
 from tilewright.graph.ops.views import At, reshape, with_axis
 from tilewright.graph.scalar import Reduce, Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
@@ -64,10 +64,18 @@ def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor
     wide = cast(x, x.dtype.computed)
     shifted = arithmetic(Scalar.__sub__, wide, _reduce_wide("maximum", wide, axes))
     weights = arithmetic(lambda value: apply("exp", value), shifted)
-    total = _reduce_wide("add", weights, axes)
     if logarithm:
-        return cast(arithmetic(lambda value, total: value - apply("log", total), shifted, total), x.dtype)
+        return cast(arithmetic(Scalar.__sub__, shifted, _log_of_total(shifted, weights, axes)), x.dtype)
+    total = _reduce_wide("add", weights, axes)
     return cast(arithmetic(lambda weight, total: weight * (1 / total), weights, total), x.dtype)
+
+
+def _log_of_total(shifted: Tensor, weights: Tensor, axes: Collection[int]) -> Tensor:
+    """The largest weights are 1. They are counted apart, or a clear winner would round all the others away."""
+    ones = arithmetic(lambda value: scalar.cast(value.equals(0), value.dtype), shifted)
+    others = arithmetic(lambda value, weight: select(value.equals(0), 0, weight), shifted, weights)
+    totals = (_reduce_wide("add", part, axes) for part in (ones, others))
+    return arithmetic(lambda count, rest: log_one_plus(count - 1 + rest), *totals)
 
 
 def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType) -> Tensor:
