@@ -34,6 +34,7 @@ def _mean_wide(x: Tensor, axes: Collection[int]) -> Tensor:
     count = scalar.index_value(product(x.shape[axis] for axis in axes))
     if not x.dtype.is_float:
         count = apply("maximum", count, 1)
+        x = cast(x, x.dtype if x.dtype.bytes == 8 else DType.INT64)  # neither the sum nor the count may wrap
     return pointwise(lambda total: total / scalar.cast(count, total.dtype), _reduce_wide("add", x, axes))
 
 
