@@ -18,6 +18,7 @@ _LN2 = math.log(2)
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _MANTISSA_BITS, _BIAS = 23, 127
+_EXP_RANGE = 104  # beyond this, exp is zero or infinite
 
 
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Scalar], Scalar]:
@@ -39,6 +40,7 @@ def _fitted(function: Callable[[float], float], low: float, high: float, degree:
 
 _exp_tail = _fitted(lambda r: (math.expm1(r) - r) / r**2, -_LN2 / 2, _LN2 / 2, 4)
 _log_tail = _fitted(lambda f: (math.log1p(f) - f) / f**2, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 9)
+_atanh_tail = _fitted(lambda s: (math.atanh(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 0.172**2, 3)
 _tanh_tail = _fitted(lambda s: (math.tanh(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 0.625**2, 4)
 _erf_tail = _fitted(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s) - 1, 0, 1, 6)
 _log_erfc = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
@@ -57,11 +59,12 @@ def _with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
     return bitcast(bitcast(magnitude, DType.INT32) | sign, DType.FLOAT32)
 
 
-def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
-    """A factor near 1 and an integer exponent of 2."""
+def _exp_parts(x: Scalar, correction: Scalar | None = None) -> tuple[Scalar, Scalar]:
+    """A factor near 1 and an integer exponent of 2. `correction` is what rounding took from `x`."""
     shifted = _fma(x, 1 / _LN2, _ROUNDER)
     whole = shifted - _ROUNDER
     rest = _fma(whole, _LN2_HIGH - _LN2, _fma(whole, -_LN2_HIGH, x))
+    rest = rest if correction is None else rest + correction
     exponent = bitcast(shifted, DType.INT32) - bitcast(scalar.literal(_ROUNDER, x.dtype), DType.INT32)
     return _fma(_exp_tail(rest), rest * rest, rest) + 1, exponent
 
@@ -76,25 +79,46 @@ def _at_most(x: Scalar, limit: float) -> Scalar:
     return select(x > limit, limit, x)  # NaN stays
 
 
-def _exp(x: Scalar) -> Scalar:
+def _exp(x: Scalar, correction: Scalar | None = None) -> Scalar:
     # Results that round to zero are chosen, not computed: a CPU is slow to underflow, and masked scores all do.
-    vanishes = x < -104
-    factor, exponent = _exp_parts(select(vanishes, 0, _at_most(x, 89)))
+    vanishes = x < -_EXP_RANGE
+    factor, exponent = _exp_parts(select(vanishes, 0, _at_most(x, 89)), correction)
     half = apply("shift_right", exponent, 1)  # two steps reach subnormals and infinity
     return select(vanishes, 0, factor * _power_of_two(half) * _power_of_two(exponent - half))
 
 
-def _log(x: Scalar) -> Scalar:
+def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """A fraction near 0 and a whole number, with `x == (1 + fraction) * 2**whole`."""
     is_subnormal = x < 2.0**-126
     bits = bitcast(select(is_subnormal, x * 2.0**_MANTISSA_BITS, x), DType.INT32)
     exponent = apply(
         "shift_right", bits - bitcast(scalar.literal(math.sqrt(0.5), x.dtype), DType.INT32), _MANTISSA_BITS
     )
     fraction = bitcast(bits - apply("shift_left", exponent, _MANTISSA_BITS), x.dtype) - 1
-    whole = scalar.cast(select(is_subnormal, exponent - _MANTISSA_BITS, exponent), x.dtype)
-    small = _fma(_log_tail(fraction), fraction * fraction, whole * (_LN2 - _LN2_HIGH)) + fraction
+    return fraction, scalar.cast(select(is_subnormal, exponent - _MANTISSA_BITS, exponent), x.dtype)
+
+
+def _unless_special(logarithm: Scalar, x: Scalar) -> Scalar:
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), _fma(whole, _LN2_HIGH, small), special)
+    return select((x > 0) & (x < math.inf), logarithm, special)
+
+
+def _log(x: Scalar) -> Scalar:
+    fraction, whole = _log_parts(x)
+    small = _fma(_log_tail(fraction), fraction * fraction, whole * (_LN2 - _LN2_HIGH)) + fraction
+    return _unless_special(_fma(whole, _LN2_HIGH, small), x)
+
+
+def _precise_log(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The logarithm and its rounding error, by `log(1 + f) = 2 * atanh(f / (2 + f))`."""
+    fraction, whole = _log_parts(x)
+    inverse = 1 / (fraction + 2)
+    ratio = fraction * inverse
+    ratio_error, square = _fma(-ratio, fraction, _fma(ratio, -2, fraction)) * inverse, ratio * ratio
+    tail = _fma(_fma(_atanh_tail(square), ratio, ratio_error), square, ratio_error)
+    large = _fma(whole, _LN2_HIGH, ratio * 2)
+    small = _fma(tail, 2, _fma(whole, _LN2 - _LN2_HIGH, _fma(whole, _LN2_HIGH, -large) + ratio * 2))
+    return _unless_special(large + small, x), large - (large + small) + small
 
 
 def _tanh(x: Scalar) -> Scalar:
@@ -112,7 +136,11 @@ def _erf(x: Scalar) -> Scalar:
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
     magnitude = apply("abs", base)
     is_one = exponent.equals(0) | magnitude.equals(1) & exponent.equals(exponent) | base.equals(1)
-    result = select(is_one, 1, _exp(exponent * _log(magnitude)))
+    # An error in the product is a relative one in the result, so float32 alone would be off by up to 100 ulps.
+    logarithm, error = _precise_log(magnitude)
+    product = exponent * logarithm
+    correction = _fma(exponent, error, _fma(exponent, logarithm, -product))
+    result = select(is_one, 1, _exp(product, select(apply("abs", product) < _EXP_RANGE, correction, 0)))
     is_whole = apply("floor", exponent).equals(exponent)
     is_odd = is_whole & ~apply("floor", exponent * 0.5).equals(exponent * 0.5)
     has_no_value = (base < 0) & (base > -math.inf) & ~is_whole
