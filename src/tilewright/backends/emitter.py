@@ -241,6 +241,8 @@ class Emitter(FunctionWriter, abc.ABC):
         if dtype is DType.BFLOAT16:
             return self.round_to_bfloat16(self._cast(value, source, DType.FLOAT32))
         if dtype is DType.FLOAT16:
+            if source is DType.FLOAT64:
+                value, source = self._round_to_odd(value), DType.FLOAT32
             return self.convert(
                 "bitcast", self.convert("fptrunc", self._cast(value, source, DType.FLOAT32), "half"), "i16"
             )
@@ -258,6 +260,16 @@ class Emitter(FunctionWriter, abc.ABC):
         if dtype.is_float:
             return self.convert("sitofp" if source.is_signed else "uitofp", value, element)
         return self.resize(value, element, source.is_signed)
+
+    def _round_to_odd(self, value: Operand) -> Operand:
+        """A float64 as float32, with the last bit set if any were lost. Rounding that again is like rounding once."""
+        nearest = self.convert("fptrunc", value, "float")
+        rounded, exact = (self.intrinsic("fabs", x) for x in (self.convert("fpext", nearest, "double"), value))
+        grew, changed = (
+            self.convert("zext", self.binary(f"fcmp {relation}", rounded, exact), "i32") for relation in ("ogt", "one")
+        )
+        truncated = self.binary("sub", self.convert("bitcast", nearest, "i32"), grew)
+        return self.convert("bitcast", self.binary("or", truncated, changed), "float")
 
 
 def _constant(dtype: DType, bits: bytes) -> Operand:
