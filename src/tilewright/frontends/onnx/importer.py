@@ -29,12 +29,12 @@ def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
     """`sizes` fixes some of the dynamic sizes, by name."""
+    _refuse_unsupported_ops(model.graph)
     opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
     if opset is None or not model.graph.output:
         raise Error("the model has no opset or no outputs, so it is not a whole ONNX model")
     if opset < _OLDEST_OPSET:
         raise Error(f"the model has opset {opset}; convert it to {_OLDEST_OPSET} or later with onnx.version_converter")
-    _refuse_unsupported_ops(model.graph)
 
     tensors: dict[str, Tensor] = {proto.name: _import_initializer(proto) for proto in model.graph.initializer}
     declared = [value for value in model.graph.input if value.name not in tensors]

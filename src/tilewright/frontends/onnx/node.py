@@ -46,6 +46,11 @@ class Node:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
+        declared = onnx.defs.get_schema(self.proto.op_type).attributes
+        for given in self.proto.attribute:
+            if given.name in declared and given.type != int(wanted := declared[given.name].type):
+                found = onnx.AttributeProto.AttributeType.Name(given.type)
+                raise Error(f"attribute {given.name!r} has type {found}; it must be {wanted.name}")
         values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
         return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 

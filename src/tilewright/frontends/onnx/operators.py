@@ -71,7 +71,6 @@ _REDUCTIONS = {
 }
 
 TRANSLATORS |= {
-    **dict.fromkeys(_UNARY, lambda node: arithmetic(_UNARY[node.proto.op_type], node[0])),
     **dict.fromkeys(_BINARY, lambda node: arithmetic(_BINARY[node.proto.op_type], node[0], node[1])),
     "Cast": lambda node: elementwise.cast(node[0], element_type(node.attribute("to"))),
     "CastLike": lambda node: elementwise.cast(node[0], node[1].dtype),
@@ -89,6 +88,13 @@ TRANSLATORS |= {
     "Transpose": lambda node: views.transpose(node[0], node.attribute("perm", range(node[0].rank)[::-1])),
     "Where": lambda node: elementwise.where(node[0], node[1], node[2]),
 }
+
+
+@translates(*_UNARY)
+def _unary(node: Node) -> Tensor:
+    if node.proto.op_type == "Reciprocal":
+        elementwise.require_floats(node[0])
+    return arithmetic(_UNARY[node.proto.op_type], node[0])
 
 
 @translates(*_VARIADIC)
@@ -137,22 +143,28 @@ def _constant(node: Node) -> Tensor:
 @translates("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = numpy_helper.to_array(node.attributes["value"]) if "value" in node.attributes else np.zeros(1, np.float32)
+    if value.size != 1:
+        raise Error(f"the value has {value.size} elements; it must have one")
     return views.full(known_indices(node[0]), scalar.literal(value.reshape(()), DType.of(value.dtype)))
 
 
 @translates("Range")
 def _range(node: Node) -> Tensor:
     dtype = elementwise.common_type(*node.operands)
+    if any(operand.size is not ONE for operand in node.operands):
+        raise Error("the start, the limit and the step must be scalars")
     start, stop, step = (elementwise.widen(known_scalars(node[position])[0]) for position in range(3))
     first, end = scalar.index_of(start), scalar.index_of(stop)
     if not isinstance(step, Literal) or step.value == 0:
         raise Error("the step must be a constant other than zero")
     if first and end:
         count = ceil_divide(end - first if step.value > 0 else first - end, abs(int(step.value)))
-    elif isinstance(steps := (stop - start) / step, Literal):
+    elif isinstance(steps := (stop - start) / step, Literal) and math.isfinite(steps.value):
         count = as_index(math.ceil(steps.value))
     else:
-        raise Error("the limits decide a shape, so they must be constants, or integers that come from input shapes")
+        raise Error(
+            "the limits decide a shape, so they must be finite constants, or integers that come from input shapes"
+        )
 
     def element(at: views.At) -> Scalar:
         if first and dtype is DType.INT64:
@@ -258,6 +270,8 @@ def _pad(node: Node) -> Tensor:
     axes = [normalize_axis(axis, x.rank) for axis in node.integers("axes", 3) or range(x.rank)]
     if len(amounts) != 2 * len(axes):
         raise Error(f"there are {len(amounts)} pads for {len(axes)} axes; give two for each")
+    if value is not None and (value.size is not ONE or value.dtype is not x.dtype):
+        raise Error(f"the value is {value.dtype}{list(value.shape)}; it must be one {x.dtype}")
     before, after = (dict(zip(axes, half, strict=False)) for half in (amounts, amounts[len(axes) :]))
     fill = scalar.literal(node.attribute("value", 0), x.dtype) if value is None else value.read([ZERO] * value.rank)
     low, high = ([side.get(axis, ZERO) for axis in range(x.rank)] for side in (before, after))
@@ -304,6 +318,8 @@ def _batch_normalization(node: Node) -> Tensor:
 
 @translates("Gemm")
 def _gemm(node: Node) -> Tensor:
+    if not node[0].rank == node[1].rank == 2:
+        raise Error(f"the operands have ranks {node[0].rank} and {node[1].rank}; use matrices, or MatMul")
     left, right = (
         views.transpose(node[position], [1, 0] if node.attribute(name, 0) else [0, 1])
         for position, name in enumerate(["transA", "transB"])
@@ -311,7 +327,7 @@ def _gemm(node: Node) -> Tensor:
 
     def scaled(x: Tensor, name: str) -> Tensor:
         factor = node.attribute(name, 1.0)
-        if factor != int(factor) and not x.dtype.is_float:
+        if not float(factor).is_integer() and not x.dtype.is_float:
             raise Error(f"{name} is {factor}, but must be a whole number for {x.dtype} operands")
         return x if factor == 1 else arithmetic(lambda value: value * factor, x)
 

@@ -13,6 +13,9 @@ from tilewright.graph.ops.views import At, broadcast_indices, broadcast_shape
 from tilewright.graph.scalar import Apply, Literal, Scalar, apply, select
 
 _LARGEST_MULTIPLIED_POWER = 8
+_OF_FLOATS = frozenset({"sqrt", "floor", "ceil", "round"})
+_OF_BITS = frozenset({"and", "or", "xor"})
+_OF_NUMBERS = frozenset({"add", "subtract", "multiply", "divide", "negate", "abs"})
 
 
 def pointwise(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
@@ -31,11 +34,30 @@ def arithmetic(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
     def widened(*values: Scalar) -> Scalar:
         result = function(*map(widen, values))
         for node in scalar.walk(result):
-            if isinstance(node, Apply) and node.operation in TRANSCENDENTAL and node.dtype is not DType.FLOAT32:
-                raise Error(f"{node.operation} of {node.dtype} is not supported; cast to float32 first")
+            if isinstance(node, Apply):
+                require_operation(node.operation, node.dtype)
         return scalar.cast(result, dtype) if result.dtype is dtype.computed else result
 
     return pointwise(widened, *operands)
+
+
+def require_operation(operation: str, dtype: DType) -> None:
+    if operation in TRANSCENDENTAL:
+        is_defined = dtype is DType.FLOAT32
+    elif operation in _OF_FLOATS:
+        is_defined = dtype.is_float
+    elif operation in _OF_BITS:
+        is_defined = not dtype.is_float
+    else:
+        is_defined = dtype is not DType.BOOL or operation not in _OF_NUMBERS
+    if not is_defined:
+        advice = DType.BOOL if operation in _OF_BITS else DType.FLOAT32
+        raise Error(f"{operation} of {dtype} is not supported; cast to {advice} first")
+
+
+def require_floats(x: Tensor) -> None:
+    if not x.dtype.is_float:
+        raise Error(f"{x.name!r} is {x.dtype}; cast it to float32 first")
 
 
 def common_type(*operands: Tensor) -> DType:

@@ -6,7 +6,7 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, log_one_plus, pointwise, widen
+from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, log_one_plus, pointwise, require_operation, widen
 from tilewright.graph.ops.views import At, reshape, with_axis
 from tilewright.graph.scalar import Reduce, Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
@@ -14,6 +14,7 @@ from tilewright.indexing.expression import ONE, ZERO, Symbol, product
 
 
 def reduce_over(combiner: str, loops: tuple[Symbol, ...], operand: Scalar) -> Scalar:
+    require_operation(combiner, operand.dtype)
     loops = tuple(loop for loop in loops if loop.extent is not ONE)
     if operand.dtype is DType.BOOL:
         combiner = {"maximum": "or", "minimum": "and"}.get(combiner, combiner)

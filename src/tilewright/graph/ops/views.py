@@ -160,6 +160,8 @@ def take(x: Tensor, indices: Tensor, axis: int, owner: str) -> Tensor:
 
 def take_points(x: Tensor, indices: Tensor, batch_rank: int, owner: str) -> Tensor:
     """The last axis of `indices` holds coordinates into the axes of `x` that follow the batch axes."""
+    if not 0 <= batch_rank < indices.rank:
+        raise Error(f"indices of rank {indices.rank} cannot have {batch_rank} batch axes and one for coordinates")
     depth, end = indices.shape[-1].constant, indices.rank - 1
     if depth is None or batch_rank + depth > x.rank:
         raise Error(f"the last size of the indices is {indices.shape[-1]}; it must be at most {x.rank - batch_rank}")

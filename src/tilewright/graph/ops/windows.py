@@ -7,7 +7,7 @@ from tilewright.arithmetic import identity_of
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import cast, widen
+from tilewright.graph.ops.elementwise import cast, require_floats, widen
 from tilewright.graph.ops.reductions import reduce_over
 from tilewright.graph.ops.views import At, read_padded
 from tilewright.graph.scalar import Scalar
@@ -81,6 +81,7 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
+    require_floats(x)
     totals = _pool("add", x, windows)
 
     def taps_inside(window: Window, output: Index, length: Index) -> Index:
