@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tilewright import devices
+from tilewright import api, devices
 from tilewright.targets import SM_90A
 
 os.environ["TILEWRIGHT_VERIFY"] = "1"
@@ -29,3 +29,15 @@ def gpu():
 def where(request):
     """Keyword arguments of `tilewright.compile`."""
     return {"target": "cpu"} if request.param == "cpu" else _gpu()
+
+
+@pytest.fixture
+def single_compile(monkeypatch):
+    """Fails the test if it compiles twice, as a call does when its sizes break an assumption."""
+    remaining = [api.compile_graph]
+
+    def compile_once(*arguments, **keywords):
+        assert remaining, "the model was compiled again"
+        return remaining.pop()(*arguments, **keywords)
+
+    monkeypatch.setattr(api, "compile_graph", compile_once)

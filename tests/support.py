@@ -107,17 +107,3 @@ def check(proto, where, *calls, tolerance=None, **options):
     for arrays in calls:
         assert_all_close(model(*arrays), expected(*arrays), tolerance)
     return model
-
-
-def forbid_recompiling(monkeypatch):
-    """After the next compile, any other fails the test."""
-    from tilewright import api
-
-    compilers = iter([api.compile_graph])
-
-    def compile_once(*arguments):
-        compile_graph = next(compilers, None)
-        assert compile_graph, "the model was compiled again"
-        return compile_graph(*arguments)
-
-    monkeypatch.setattr(api, "compile_graph", compile_once)
