@@ -1,0 +1,121 @@
+"""What gets a kernel, what gets memory, and how many workgroups run."""
+
+import networks
+import numpy as np
+import pytest
+from support import assert_close, check, integers, model_of, normal
+
+import tilewright
+from tilewright.runtime.binding import Binding
+
+ROWS, IMAGE = normal(24, 32), normal(1, 16, 6, 6)
+
+
+def _dispatches(model):
+    """A split reduction or a choice of variants launches several kernels for one dispatch."""
+    return len({launch.name for launch in model.program.launches})
+
+
+FUSED = {
+    "elementwise chain": (ROWS, lambda b, x: b.Mul(b.Sigmoid(y := b.Add(x, normal(32))), b.Tanh(y))),
+    "views": (ROWS, lambda b, x: b.Exp(b.Slice(b.Transpose(b.Reshape(b.Neg(x), [4, 6, 32])), [1], [9], [0]))),
+    "epilogue": (ROWS, lambda b, x: b.Add(b.Gelu(networks.linear(b, x, 32, 32)), x)),
+    "transposed result": (ROWS, lambda b, x: b.Transpose(b.Reshape(networks.linear(b, x, 32, 32), [24, 2, 16]))),
+    "prologue": (ROWS, lambda b, x: b.MatMul(b.Relu(x), normal(32, 16))),
+    "padding": (IMAGE, lambda b, x: b.Conv(b.Pad(x, [1, 1, 1, 1], "", [2, 3]), normal(8, 16, 3, 3))),
+    "batch norm": (IMAGE, lambda b, x: b.Relu(b.Add(networks.convolution_with_norm(b, x, 16, 16, 3), x))),
+    "layer norm": (ROWS, lambda b, x: networks.spelled_out_layer_norm(b, b.Add(x, normal(24, 32)), 32)),
+    "embedding": (
+        integers(0, 9, 24),
+        lambda b, x: b.LayerNormalization(b.Gather(normal(9, 32), x), normal(32)),
+    ),
+    "softmax": (ROWS, lambda b, x: b.Softmax(b.Add(b.Mul(x, 0.5), normal(32)))),
+    "log softmax": (ROWS, lambda b, x: b.LogSoftmax(b.Mul(x, 0.5))),
+    "reduction": (ROWS, lambda b, x: b.Sqrt(b.ReduceSum(b.Mul(x, x), [1]))),
+    "position": (ROWS, lambda b, x: b.ArgMax(b.Abs(x), axis=1, keepdims=0)),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_it_fuses_into_one_launch(where, name):
+    x, function = FUSED[name]
+    model = check(model_of(function, x), where, [x])
+    assert _dispatches(model) == 1
+    assert len(model.program.launches) == 1 or model.program.slot_bytes, "only partial sums need a second kernel"
+
+
+def test_networks_have_a_dispatch_for_each_contraction_and_normalisation(where):
+    one, two = (_dispatches(tilewright.compile(networks.encoder(n), **where, sizes={"batch": 1, "length": 8})) for n in (1, 2))
+    assert two - one <= 8 + 3
+    assert _dispatches(tilewright.compile(networks.residual_network(batch=1), **where)) <= 13 + 2
+
+
+def test_a_long_position_search_is_spread_over_workgroups(gpu):
+    model = tilewright.compile(model_of(lambda b, x: b.ArgMax(x), np.zeros(1 << 22, np.float32)), **gpu)
+    assert sum(launch.kernel.workgroup_count.constant > 1 for launch in model.program.launches) == 2
+
+
+def test_a_value_with_many_users_is_not_inlined_twice(where):
+    def doubling(b, x):
+        for _ in range(100):
+            x = b.Mul(b.Add(x, x), 0.5)
+        return x
+
+    assert _dispatches(check(model_of(doubling, ROWS), where, [ROWS])) <= 4
+
+
+def test_constants_fold(where):
+    def function(b, x):
+        return b.Mul(x, b.Softmax(b.MatMul(b.Exp(normal(24, 5)), b.Transpose(normal(32, 5)))))
+
+    program = check(model_of(function, ROWS), where, [ROWS]).program
+    assert (len(program.launches), [constant.size for constant in program.constants]) == (1, [ROWS.size])
+
+
+def test_a_large_broadcast_constant_is_not_stored(where):
+    x = normal(300, 32)
+    program = check(model_of(lambda b, x: b.Add(x, b.Expand(normal(32), [300, 32])), x), where, [x]).program
+    assert [constant.size for constant in program.constants] == [32]
+
+
+def test_shape_arithmetic_needs_no_kernel(where):
+    def function(b, x):
+        return b.Reshape(b.Neg(x), b.Concat(b.Mul(b.Shape(x, end=1), [2]), [-1], axis=0))
+
+    assert _dispatches(check(model_of(function, ROWS, dynamic=True), where, [ROWS])) == 1
+
+
+def test_buffers_are_reused_but_never_while_they_are_live(where):
+    def chain(b, x):
+        first = x = b.Softmax(x)
+        for step in range(10):
+            x = b.Softmax(b.Mul(x, 20.0), axis=step % 2)
+        return b.Add(x, b.Transpose(first))
+
+    x = normal(16, 16)
+    model = check(model_of(chain, x), where, [x], tolerance=1e-4)
+    assert _dispatches(model) >= 10
+    assert len(model.program.slot_bytes) <= 3
+
+
+def _workgroups(model, *sizes):
+    binding = Binding(model.program, sizes)
+    assert binding.applies
+    return [binding(launch.kernel.workgroup_count) for launch in binding.launches]
+
+
+def test_workgroup_counts_follow_the_sizes(where):
+    model = tilewright.compile(model_of(lambda b, x: b.Softmax(x), ROWS, dynamic=True), **where)
+    assert _workgroups(model, 0, 64) == []
+    assert _workgroups(model, 1, 64) == [1]
+    assert 1 < _workgroups(model, 10_000, 64)[0] < _workgroups(model, 100_000, 64)[0]
+    assert _workgroups(model, 30_000_000, 64)[0] > 65535
+
+
+def test_a_batch_beyond_the_limit_of_a_grid_axis(where):
+    """So many workgroups would take the simulator minutes, so there only the count is checked."""
+    x, y = normal(70_001, 2, 3), normal(70_001, 3, 2)
+    model = tilewright.compile(model_of(lambda b, x, y: b.MatMul(x, y), x, y), **where)
+    assert min(_workgroups(model)) > 1
+    if model.device != "sim":
+        assert_close(model(x, y)[0], x @ y)
