@@ -73,10 +73,9 @@ class NvidiaEmitter(Emitter):
         self.bind(ir.STAGED_BASE, self.binary("lshr", self.binary("and", base, 0x3FFFF), 4))
         self.block(kernel.body)
 
-        shares_registers = any(
-            isinstance(x, ir.Intrinsic) and x.name == "set_registers" for x in ir.operations(kernel.body)
-        )
-        attributes = f'"nvvm.reqntid"="{kernel.threads}"' + ' "nvvm.minctasm"="1"' * shares_registers
+        attributes = f'"nvvm.reqntid"="{kernel.threads}"'
+        if kernel.occupancy:
+            attributes += f' "nvvm.minctasm"="{kernel.occupancy}"'
         return (
             "@staged = external addrspace(3) global [0 x i8], align 1024\n"
             f"define ptx_kernel void @{NAME}({', '.join(parameters)}) convergent {attributes} {{\n{self.body()}\n}}"

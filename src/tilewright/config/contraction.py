@@ -12,7 +12,7 @@ from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, ceil_divide, variable
+from tilewright.indexing.expression import ONE, ZERO, ceil_divide, variable
 from tilewright.indexing.layout import Layout, PanelLayout, Swizzle
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import IndexMap
@@ -22,9 +22,12 @@ PRODUCER_SUBGROUPS = 4
 STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
 BARRIER_BYTES = 1024
 _LINE_BYTES, _ACCESS_BYTES = 128, 16  # all banks once, and one lane's widest access
+_DEPTH_BYTES = 32  # of one matrix instruction
 _PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
 _FMA_LANES = 4, 8
-_WORKING_REGISTERS = 56  # beside the accumulators, for addresses and the epilogue
+_WORKING_REGISTERS = 40  # the least beside the accumulators, for addresses and the epilogue
+_COMFORT_REGISTERS = 24
+_MOST_REGISTERS = 248
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,17 @@ class ContractionSchedule:
             if axis == 1:
                 return Staged(value, runs, 0, PanelLayout(tile[1], tile[0], self.config.subgroup[1]), None)
             return Staged(value, runs, minor, PanelLayout(tile[1 - minor], tile[minor], tile[minor]), None)
-        # Only a panel of the full line width can be read across by the matrix instruction.
-        panel_bytes = _LINE_BYTES if minor == 0 else min(_LINE_BYTES, tile[1] * value.dtype.bytes)
+        widths = (_LINE_BYTES, _LINE_BYTES // 2, _LINE_BYTES // 4)
+        if minor == 1:  # the narrowest that holds a step
+            panel_bytes = min((width for width in widths if width >= tile[1] * value.dtype.bytes), default=_LINE_BYTES)
+        else:  # the widest that stays within the innermost loop
+            inner = runs[0].shape[-1] if len(runs[0].loops) > 1 else ZERO
+            fitting = (width for width in widths if inner.alignment * value.dtype.bytes % width == 0)
+            panel_bytes = (
+                _LINE_BYTES
+                if inner.alignment % tile[0] == 0 and self.config.grid[axis] == 1
+                else next(fitting, _LINE_BYTES)
+            )
         shares = self.config.cluster if axis == 1 else 1
         return self._staged(value, runs, tile, minor, panel_bytes, shares, has_depth=True)
 
@@ -123,8 +135,11 @@ class ContractionSchedule:
         layout = PanelLayout(tile[1 - minor], tile[minor], swizzle.row_width, swizzle)
         copy = None
         if isinstance(value, Load) and not value.lookups and self.target.copy_engine:
-            major_side = Side(runs[1 - minor], layout.major // shares, has_depth and minor == 0)
-            minor_side = Side(runs[minor], layout.panel_width, has_depth and minor == 1)
+            rows = layout.major // shares
+            if has_depth and minor == 1 and shares == 1:  # what lies past the last row reaches no result
+                rows = min(rows, runs[0].extent.constant or rows)
+            major_side = Side(runs[1 - minor], rows, layout.major, has_depth and minor == 0)
+            minor_side = Side(runs[minor], layout.panel_width, layout.minor, has_depth and minor == 1)
             copy = plan_copy(self.target.copy_engine, buffer_of(value), value.map, major_side, minor_side)
         return Staged(value, runs, minor, layout, copy)
 
@@ -204,15 +219,24 @@ class ContractionSchedule:
         return any(operand.copy is None for operand in self.operands)
 
     @property
+    def staging_limit(self) -> int:
+        reserved = 0 if self.target.is_cpu else STAGING_ALIGNMENT  # by the driver, for each workgroup
+        return (self.target.staging_bytes + reserved) // self.config.occupancy - reserved
+
+    @property
+    def consumer_registers(self) -> int:
+        return math.prod(self.config.workgroup) // (self.consumer_subgroups * self.target.lanes) + _WORKING_REGISTERS
+
+    @property
     def register_budgets(self) -> Pair:
-        """Registers for each lane of the producer and of the consumers, who get what the producer does not need."""
-        consumers = self.consumer_subgroups * self.target.lanes
-        producers = PRODUCER_SUBGROUPS * self.target.lanes
-        each = self.target.registers // (consumers + producers) // 8 * 8
-        if each >= 256:
-            return 255, 255
+        """Registers for each lane of the producer and of the consumers, who if need be get what it can spare."""
+        consumers, producers = (count * self.target.lanes for count in (self.consumer_subgroups, PRODUCER_SUBGROUPS))
+        each = min(_MOST_REGISTERS, self.target.registers // self.config.occupancy // (consumers + producers) // 8 * 8)
+        if self.consumer_registers + _COMFORT_REGISTERS <= each:
+            return each, each
         producer = min(each, 104 if self.has_lane_copies else 40 if each > 128 else 32)
-        return producer, min(232, (each * (consumers + producers) - producer * producers) // consumers // 8 * 8)
+        spare = (each * (consumers + producers) - producer * producers) // consumers // 8 * 8
+        return producer, min(_MOST_REGISTERS, spare)
 
     def problem(self) -> str | None:
         """Why the config cannot be used, with the arithmetic."""
@@ -220,15 +244,15 @@ class ContractionSchedule:
             return problem
         if problem := self._cpu_problem() if self.target.is_cpu else self._gpu_problem():
             return problem
-        if self.staging_bytes > self.target.staging_bytes:
-            return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {self.target.staging_bytes}"
+        if self.staging_bytes > self.staging_limit:
+            return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {self.staging_limit}"
         return None
 
     def _cpu_problem(self) -> str | None:
         config = self.config
         if config.thread != (1, self.target.float_vector):
             return f"the thread tile must be one vector, (1, {self.target.float_vector})"
-        if (config.stages, config.cluster, config.padding) != (1, 1, (1, 1, 1)):
+        if (config.stages, config.occupancy, config.cluster, config.padding) != (1, 1, 1, (1, 1, 1)):
             return "a CPU has one stage, no clusters and no padding"
         if (needed := math.prod(config.lanes) + config.lanes[1] + 1) > self.target.registers:
             return f"a subgroup tile of {config.subgroup} needs {needed} vector registers, of {self.target.registers}"
@@ -237,8 +261,8 @@ class ContractionSchedule:
     def _gpu_problem(self) -> str | None:
         config, matrix = self.config, self.target.matrix
         depth_bytes = config.reduction * self.contraction.left.dtype.bytes
-        if depth_bytes not in (32, 64) and depth_bytes % _LINE_BYTES:
-            return f"a reduction step of {depth_bytes} bytes must be 32, 64 or a multiple of {_LINE_BYTES}"
+        if depth_bytes % _DEPTH_BYTES:
+            return f"a reduction step of {depth_bytes} bytes must be a multiple of {_DEPTH_BYTES}"
         if self.consumer_subgroups % PRODUCER_SUBGROUPS or self.consumer_subgroups > 3 * PRODUCER_SUBGROUPS:
             return f"there are {self.consumer_subgroups} consumer subgroups; use 4, 8 or 12"
         if matrix and self.uses_matrix:
@@ -254,8 +278,8 @@ class ContractionSchedule:
             or config.epilogue_stages
         ):
             return f"without a matrix instruction, lanes form a grid of {_FMA_LANES} and store directly"
-        accumulators = math.prod(config.workgroup) // (self.consumer_subgroups * self.target.lanes)
-        if accumulators + _WORKING_REGISTERS > self.register_budgets[1]:
+        if self.consumer_registers > self.register_budgets[1]:
+            accumulators = self.consumer_registers - _WORKING_REGISTERS
             return f"{accumulators} accumulators + {_WORKING_REGISTERS} exceed {self.register_budgets[1]} registers"
         if config.stages < 2:
             return "a slot is released only once the next is in use, so there must be at least 2 stages"

@@ -6,21 +6,25 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from tilewright.config.contraction import ContractionSchedule, Staged, smallest_stride
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.dispatch.ir import Contraction, Dispatch
 from tilewright.dispatch.packing import register_tile
+from tilewright.dispatch.splitting import split_reduction
 from tilewright.graph import scalar
 from tilewright.indexing.expression import Index, Symbol
-from tilewright.indexing.loops import Loops
+from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
 
 Sizes = Mapping[Symbol, int]
 
-_MOST_STAGES = 8
-_TEAM_COLUMNS = 16, 32, 48, 64, 96, 128, 160, 192, 224, 256
+_MOST_STAGES = 10
+# The fewest operand stages that make each choice of epilogue and store stages worth having.
+_STAGING_PREFERENCES = (4, 2, 4), (4, 2, 2), (3, 2, 2), (3, 1, 2), (3, 0, 2), (3, 0, 1), (2, 0, 1)
+_TEAM_COLUMNS = 16, 32, 48, 64, 96, 128, 144, 160, 192, 224, 256
 _FMA_TILES: tuple[tuple[Pair, Pair], ...] = (
     ((128, 128), (32, 64)),
     ((128, 64), (32, 32)),
@@ -31,8 +35,11 @@ _FMA_TILES: tuple[tuple[Pair, Pair], ...] = (
 )
 
 
-def candidates(dispatch: Dispatch, contraction: Contraction, target: Target) -> Iterator[ContractionSchedule]:
-    """The legal configs without a split, each with as many stages as fit."""
+def candidates(dispatch: Dispatch, target: Target, is_split: bool) -> Iterator[ContractionSchedule]:
+    """The legal configs, each with as many stages as fit. Those for a split serve any number of shares."""
+    dispatch = split_reduction(dispatch, 2)[0] if is_split else dispatch
+    contraction = dispatch.contraction
+    assert contraction
     for config in _cpu_tilings(contraction, target) if target.is_cpu else _gpu_tilings(contraction, target):
         schedule = ContractionSchedule(dispatch, target, config)
         for filled in [schedule] if target.is_cpu else _with_staging(schedule):
@@ -62,73 +69,73 @@ def _cpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringC
 
 def _gpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringConfig]:
     line = 128 // contraction.left.dtype.bytes
+    is_along_columns = smallest_stride(contraction.right, contraction.columns) < smallest_stride(
+        contraction.right, contraction.depth
+    )
     if matrix := target.matrix_for(contraction.left.dtype):
         heights = _useful([64, 128, 192, 256], contraction.rows, line)
-        widths = _useful(sorted({*_TEAM_COLUMNS, 384, 512, 576}), contraction.columns, line)
+        widths = _useful(sorted({*_TEAM_COLUMNS, 288, 384, 512, 576}), contraction.columns, line)
         tiles = [
             ((rows * down, columns * across), (rows, columns))
             for rows, columns in itertools.product((matrix.rows, 2 * matrix.rows), _TEAM_COLUMNS)
             for down, across in ((1, 1), (2, 1), (3, 1), (1, 2), (1, 3))
-            if rows * down in heights
-            and columns * across in widths
-            and (rows == matrix.rows or down == 2)
-            and (across == 1 or columns >= 64)
+            if rows * down in heights and columns * across in widths
+            if across == 1 or (columns * across >= 192 and rows == matrix.rows)
         ]
         thread = 1, 2
     else:
-        tiles = list(_FMA_TILES)
-        is_along_columns = smallest_stride(contraction.right, contraction.columns) < smallest_stride(
-            contraction.right, contraction.depth
-        )
-        thread = 1, target.float_vector if is_along_columns else 1
+        tiles, thread = list(_FMA_TILES), (1, target.float_vector if is_along_columns else 1)
 
-    def paddings(loops: Loops, multiple: int) -> set[int]:
-        return {1, multiple} if len(loops) > 1 and loops[-1].extent.alignment % multiple else {1}
+    def paddings(loops: Loops, *multiples: int) -> list[int]:
+        """One for each length that padding can give."""
+        return list({Run(loops, multiple).extent: multiple for multiple in (*multiples, 1)}.values())
 
-    inner = contraction.depth[-1].extent.constant
+    inner, unit = contraction.depth[-1].extent.constant, line // 4
     for workgroup, subgroup in tiles:
-        steps = [
-            step
-            for step in (line // 4, line // 2)
-            if inner and -inner % step < -inner % (2 * step) and inner < 4 * line
-        ]
-        for step in [*steps, line] if sum(workgroup) <= 448 else [*steps, line // 2]:
+        steps = {line if sum(workgroup) <= 448 else line // 2}
+        if sum(workgroup) <= 192 and not (inner and inner < 4 * line):
+            steps.add(2 * line)
+        if inner and inner % line and inner < 5 * line:  # cover a short loop in a few even steps
+            steps |= {-(-inner // (count * unit)) * unit for count in (-(-inner // line), -(-inner // (2 * line)))}
+        for step in sorted(steps):
             options = (
-                paddings(contraction.rows, workgroup[0]),
-                paddings(contraction.columns, line),
+                paddings(contraction.rows, line),
+                paddings(contraction.columns, line, line // 2, unit),
                 paddings(contraction.depth, step),
             )
-            for rows, columns, depth in itertools.product(*map(sorted, options)):
-                yield LoweringConfig(workgroup, step, subgroup, thread, (rows, columns, depth))
+            for rows, columns, depth in itertools.product(*options):
+                for occupancy in (1, 2) if matrix and math.prod(workgroup) <= 128 * 128 else (1,):
+                    yield LoweringConfig(workgroup, step, subgroup, thread, (rows, columns, depth), occupancy=occupancy)
 
 
 def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule]:
     """Share staged memory out: first to results and the epilogue, then to operands."""
 
-    def changed(**fields: int) -> ContractionSchedule:
-        return dataclasses.replace(schedule, config=dataclasses.replace(schedule.config, **fields))  # type: ignore[arg-type]
+    def changed(**fields: Any) -> ContractionSchedule:
+        return dataclasses.replace(schedule, config=dataclasses.replace(schedule.config, **fields))
 
-    options = [(2, 4), (2, 2), (1, 2), (0, 2), (0, 0)] if schedule.uses_matrix else [(0, 0)]
-    for least in (4, 3):
-        for epilogue_stages, store_stages in options[: -1 if least == 4 and schedule.uses_matrix else None]:
-            trial = changed(stages=0, epilogue_stages=epilogue_stages, store_stages=store_stages)
-            stages = min(_MOST_STAGES, (schedule.target.staging_bytes - trial.staging_bytes) // trial.stage_bytes)
-            if stages >= least and (epilogue_stages or least == 3 or not changed(epilogue_stages=1).epilogue_tiles):
-                fields = {
-                    "stages": stages,
-                    "epilogue_stages": epilogue_stages if trial.epilogue_tiles else 0,
-                    "store_stages": store_stages if trial.result_piece else 0,
-                }
-                yield changed(**fields)
-                if schedule.uses_matrix and math.prod(schedule.config.workgroup) >= 128 * 128:
-                    yield changed(**fields, cluster=2)
-                return
+    unit = changed(stages=0, epilogue_stages=1, store_stages=1) if schedule.uses_matrix else changed(stages=0)
+    epilogue_bytes = sum(tile.bytes for tile in unit.epilogue_tiles)
+    store_bytes = unit.result_piece.bytes * unit.consumer_subgroups if unit.result_piece else 0
+    room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + store_bytes
+    for least, epilogue_stages, store_stages in _STAGING_PREFERENCES:
+        stages = (room - epilogue_stages * epilogue_bytes - store_stages * store_bytes) // unit.stage_bytes
+        if stages >= least:
+            fields = {
+                "stages": min(stages, _MOST_STAGES),
+                "epilogue_stages": epilogue_bytes and epilogue_stages,
+                "store_stages": store_bytes and store_stages,
+            }
+            yield changed(**fields)
+            if schedule.uses_matrix and math.prod(schedule.config.workgroup) >= 128 * 96:
+                yield changed(**fields, cluster=2)
+            return
 
 
 class Estimate:
     """The time of one schedule at given sizes, as a function of the number of splits."""
 
-    def __init__(self, schedule: ContractionSchedule, sizes: Sizes) -> None:
+    def __init__(self, dispatch: Dispatch, schedule: ContractionSchedule, sizes: Sizes) -> None:
         def value(index: Index) -> int:
             return max(1, int(index.evaluate(sizes)))
 
@@ -140,7 +147,7 @@ class Estimate:
         self.row_tiles, self.column_tiles = -(-self.rows // (height * cluster)) * cluster, -(-self.columns // width)
         self.tiles = self.batch * self.row_tiles * self.column_tiles
         self.steps = -(-self.depth // self.config.reduction)
-        self.traffic = sum(value(buffer.size) * buffer.dtype.bytes for buffer in schedule.dispatch.parameters)
+        self.traffic = sum(value(buffer.size) * buffer.dtype.bytes for buffer in dispatch.parameters)
 
     def cycles(self, splits: int) -> float:
         target = self.target

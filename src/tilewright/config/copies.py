@@ -24,11 +24,16 @@ from tilewright.targets import CopyEngine
 
 
 class Side(NamedTuple):
-    """One side of a box."""
+    """One side of a box. A tile is covered by boxes from its start, and the last may hang over its end."""
 
     run: Run
     length: int
+    tile: int
     needs_zeros: bool = False  # past the end of the run; true of a depth, where garbage would be summed
+
+    def never_crosses(self, extent: Index) -> bool:
+        """Whether the part of a box that is within its tile always lies between two multiples of `extent`."""
+        return extent.alignment % self.tile == 0 or extent.alignment % self.length == self.tile % self.length == 0
 
 
 @dataclass(frozen=True)
@@ -115,17 +120,16 @@ def _merge_run(access: IndexMap, side: Side) -> tuple[IndexMap, Side]:
     if side.run.extent is not Run(side.run.loops).extent:
         return access, side
     nest = Nest(side.run.loops, [*access.indices, *(bound.position for bound in access.bounds)]).merge_contiguous()
-    multiple = side.run.multiple if side.run.multiple % side.length == 0 else 1
-    return access.substitute(nest.values), side._replace(run=Run(tuple(nest.loops), multiple))
+    return access.substitute(nest.values), side._replace(run=Run(tuple(nest.loops)))
 
 
 def _stays_in_inner_loop(side: Side) -> bool:
-    return len(side.run.loops) < 2 or side.run.shape[-1].alignment % side.length == 0
+    return len(side.run.loops) < 2 or side.never_crosses(side.run.shape[-1])
 
 
 def _ends_in_zeros(side: Side, axis: Axis) -> bool:
     """A window goes on after its loop has ended, so only an axis of the loop's own stops the copy there."""
-    return not side.needs_zeros or not axis.is_window or side.run.inner_extent.alignment % side.length == 0
+    return not side.needs_zeros or not axis.is_window or side.never_crosses(side.run.inner_extent)
 
 
 def axes_of(access: IndexMap) -> tuple[Index, list[Axis]] | None:

@@ -21,6 +21,7 @@ class LoweringConfig:
     stages: int = 1  # slots in the ring of operand tiles
     epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory
     store_stages: int = 0  # slots of each subgroup for results on their way out; with none, lanes store directly
+    occupancy: int = 1  # workgroups that share a unit, so that one's epilogue overlaps another's products
     cluster: int = 1  # workgroups, adjacent along the rows, that share their right operand
     splits: int = 1  # workgroups that share one reduction
 
@@ -42,6 +43,7 @@ class LoweringConfig:
                 *self.padding,
                 self.reduction,
                 self.stages,
+                self.occupancy,
                 self.cluster,
                 self.splits,
             )

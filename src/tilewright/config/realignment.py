@@ -67,8 +67,9 @@ def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, depth: Loo
     if not isinstance(operand, Load) or operand.lookups:
         return False
     width = engine.panel_bytes[0] // operand.dtype.bytes
-    along_depth = Side(Run(free), _BOX), Side(Run(depth, width), width, needs_zeros=True)
-    along_free = Side(Run(depth), _BOX, needs_zeros=True), Side(Run(free, width), width)
+    step = width // 4 if depth[-1].extent.alignment % (width // 4) == 0 else width
+    along_depth = Side(Run(free), _BOX, _BOX), Side(Run(depth, step), width, step, needs_zeros=True)
+    along_free = Side(Run(depth), _BOX, _BOX, needs_zeros=True), Side(Run(free, width), width, width)
     plans = [plan_copy(engine, buffer_of(operand), operand.map, *sides) for sides in (along_depth, along_free)]
     return any(plan and not _is_narrow(operand, plan.minor.loops) for plan in plans)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tilewright.config.contraction import ContractionSchedule
@@ -51,15 +52,15 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
     symbols = frozenset(symbol for symbol in symbols if symbol.is_size)
     probes = [dict.fromkeys(symbols, probe) for probe in reversed(_PROBES)]
     counts = [max(1, int(trip_count(dispatch.loops).evaluate(sizes))) for sizes in probes]
-    legal = list(candidates(dispatch, dispatch.contraction, target)) if dispatch.contraction else []
+    legal = functools.cache(lambda is_split: list(candidates(dispatch, target, is_split)))
 
     splits = _requested_splits(dispatch, split)
     variants: list[Variant] = []
     for position, sizes in enumerate(probes):
         if variants and counts[position] >= counts[position - 1]:
             continue
-        if legal:
-            config = _fastest(legal, sizes, splits, variants[-1].config if variants else None)
+        if dispatch.contraction:
+            config = _fastest(dispatch, legal, sizes, splits, variants[-1].config if variants else None)
         elif variants and (target.is_cpu or position == 1):
             continue
         else:
@@ -82,20 +83,25 @@ def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
 
 
 def _fastest(
-    legal: list[ContractionSchedule],
+    dispatch: Dispatch,
+    legal: Callable[[bool], list[ContractionSchedule]],
     sizes: Mapping[Symbol, int],
     requested: int | None,
     incumbent: LoweringConfig | None,
 ) -> LoweringConfig:
-    estimates = [Estimate(schedule, sizes) for schedule in legal]
-    options = (
-        (estimate, splits)
-        for estimate in estimates
-        for splits in ([requested] if requested else [1, *estimate.split_counts()])
-    )
-    best, splits = min(options, key=lambda option: option[0].cycles(option[1]))
-    if incumbent and Estimate(dataclasses.replace(best.schedule, config=incumbent), sizes).cycles(
-        incumbent.splits
-    ) <= _TOLERANCE * best.cycles(splits):
-        return incumbent
-    return dataclasses.replace(best.config, splits=splits)
+    cycles: dict[LoweringConfig, float] = {}
+    for is_split in (False, True) if requested is None else (requested > 1,):
+        estimates = [Estimate(dispatch, schedule, sizes) for schedule in legal(is_split)]
+        for estimate in estimates:
+            counts = [requested] if requested else estimate.split_counts() if is_split else [1]
+            if (
+                incumbent
+                and dataclasses.replace(incumbent, splits=1) == estimate.config
+                and is_split == (incumbent.splits > 1)
+            ):
+                counts.append(incumbent.splits)
+            cycles |= {dataclasses.replace(estimate.config, splits=count): estimate.cycles(count) for count in counts}
+        if not any(estimate.split_counts() for estimate in estimates):
+            break
+    best = min(cycles, key=cycles.__getitem__)
+    return incumbent if incumbent and cycles.get(incumbent, math.inf) <= _TOLERANCE * cycles[best] else best

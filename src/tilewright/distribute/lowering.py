@@ -83,6 +83,7 @@ class _Distributor:
             self.subgroup,
             self.lane_number,
             workgroup.cluster,
+            workgroup.occupancy,
             body,
             64 if is_wide else 32,
         )

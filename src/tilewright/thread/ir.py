@@ -166,6 +166,7 @@ class Kernel:
     subgroup: Symbol
     lane: Symbol
     cluster: int
+    occupancy: int | None  # how many workgroups must fit on one unit
     body: Block
     index_bits: int
 

@@ -74,7 +74,7 @@ class _Generator:
 
         loops, self.row_group, self.band, self.band_column = self._tile_order()
         self.tile_loops = loops
-        limit = self.target.most_workgroups if self.target.is_cpu else self.target.units
+        limit = self.target.most_workgroups if self.target.is_cpu else self.target.units * self.config.occupancy
         self.number = grid.workgroup_number(loops, limit, self.config.cluster)
         self.ring = Ring("operands", self.config.stages)
 
@@ -114,7 +114,15 @@ class _Generator:
                 ),
             )
         extents = tuple(run.extent for run in self.schedule.runs)
-        return Workgroup(self.schedule.dispatch.parameters, self.number, roles, tuple(self.staged), cluster, extents)
+        return Workgroup(
+            self.schedule.dispatch.parameters,
+            self.number,
+            roles,
+            tuple(self.staged),
+            cluster,
+            self.config.occupancy,
+            extents,
+        )
 
     def _operands(self) -> list[Stage]:
         stages = []

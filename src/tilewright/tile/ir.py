@@ -177,6 +177,7 @@ class Workgroup:
     roles: tuple[Role, ...]
     staged: tuple[Buffer, ...] = ()
     cluster: int = 1
+    occupancy: int | None = None  # how many must fit on one unit
     extents: tuple[Index, ...] = field(default=())  # of the flattened loops; with the buffers, they size the indices
 
 
