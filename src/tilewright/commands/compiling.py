@@ -1,0 +1,59 @@
+"""Compile a source, and print its signature, its kernels and the time that it took."""
+
+import argparse
+import time
+from typing import Any
+
+from tilewright import api
+from tilewright.commands.options import SOURCE_HELP, add_compile_options, add_json_option, as_json, compile_options
+from tilewright.indexing.expression import Index
+from tilewright.program import Launch, Signature
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_compile_options(parser)
+    add_json_option(parser)
+
+
+def execute(parsed: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    model = api.compile(parsed.source, **compile_options(parsed))
+    seconds, program = time.perf_counter() - started, model.program
+    if parsed.json:
+        document = {
+            "target": model.target,
+            "inputs": list(map(_signature, model.inputs)),
+            "outputs": list(map(_signature, model.outputs)),
+            "kernels": len(program.kernels),
+            "launches": list(map(_launch, program.launches)),
+            "compile_seconds": seconds,
+        }
+        print(as_json(document))
+        return 0
+    for role, signatures in (("input", model.inputs), ("output", model.outputs)):
+        for signature in signatures:
+            print(f"{role:<7} {signature}")
+    for launch in program.launches:
+        kernel, conditions = launch.kernel, "".join(f", if {condition} >= 0" for condition in launch.conditions)
+        print(f"kernel  {kernel.name} for {launch.name!r}: workgroups {kernel.workgroup_count}, threads {kernel.threads}{conditions}")
+    print(f"compiled for {model.target} in {seconds:.2f} s: kernels {len(program.kernels)}, launches {len(program.launches)}")
+    return 0
+
+
+def _extent(extent: Index) -> int | str:
+    return str(extent) if extent.constant is None else extent.constant
+
+
+def _signature(signature: Signature) -> dict[str, Any]:
+    return {"name": signature.name, "dtype": str(signature.dtype), "shape": list(map(_extent, signature.shape))}
+
+
+def _launch(launch: Launch) -> dict[str, Any]:
+    return {
+        "name": launch.name,
+        "kernel": launch.kernel.name,
+        "workgroup_count": _extent(launch.kernel.workgroup_count),
+        "threads": launch.kernel.threads,
+        "conditions": [f"{condition} >= 0" for condition in launch.conditions],
+    }

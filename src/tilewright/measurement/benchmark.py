@@ -1,0 +1,114 @@
+"""Compiles one source, checks its results, and times it beside its peers."""
+
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from tilewright import api
+from tilewright.dtypes import DType
+from tilewright.errors import Error
+from tilewright.frontends.miopen.problems import Problem
+from tilewright.graph import scalar
+from tilewright.graph.ir import Graph, Structured
+from tilewright.indexing.maps import trip_count
+from tilewright.measurement.inputs import random_inputs
+from tilewright.measurement.peers import Peer, onnxruntime_peers, torch_peers
+from tilewright.measurement.timing import floor_seconds, time_model
+from tilewright.measurement.verification import verify_graph, verify_problem
+from tilewright.model import Model
+
+
+@dataclass
+class Measurement:
+    """What was not reached, or not asked for, is None."""
+
+    source: str
+    error: str | None = None
+    target: str | None = None
+    inputs: str | None = None
+    compile_seconds: float | None = None
+    error_share: float | None = None  # the worst error, as a share of what is allowed
+    seconds: float | None = None
+    teraflops: float | None = None
+    floor_seconds: float | None = None
+    floor_share: float | None = None
+    peer: str | None = None  # the fastest one
+    peer_seconds: float | None = None
+    speedup: float | None = None  # the peer's time over ours
+
+
+def measure(source: api.Source, against: str | None = None, check_only: bool = False, **options: Any) -> Measurement:
+    """`options` are those of `tilewright.compile`. A failure is recorded, not raised, so that a long run goes on."""
+    result = Measurement(source.graph.name if isinstance(source, onnx.ModelProto) else os.fspath(source))
+    try:
+        _fill(result, source, against, check_only, options)
+    except Exception as error:  # a peer's library may raise anything
+        result.error = describe(error)
+    return result
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def mean_speedup(results: Iterable[Measurement]) -> float | None:
+    speedups = [result.speedup for result in results if result.speedup]
+    return statistics.geometric_mean(speedups) if speedups else None
+
+
+def _fill(result: Measurement, source: api.Source, against: str | None, check_only: bool, options: dict[str, Any]) -> None:
+    started = time.perf_counter()
+    model = api.compile(source, **options)
+    result.target, result.compile_seconds = model.target, time.perf_counter() - started
+    content, narrowed_to = api.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
+    peers = _peers(source, content, model, against) if against and not check_only else {}
+
+    is_line = not isinstance(content, onnx.ModelProto)
+    inputs = random_inputs(model.inputs, rounded_to=narrowed_to if is_line else None)
+    result.inputs = ", ".join(f"{x.name}: {x.dtype}{list(y.shape)}" for x, y in zip(model.inputs, inputs, strict=True))
+    outputs = model(*inputs)
+    if isinstance(content, onnx.ModelProto):
+        sizes = {symbol.name: 1 for symbol in model.program.sizes} | dict(options.get("sizes") or {})
+        graph = api.import_source(content, sizes)
+        result.error_share = verify_graph(graph, inputs, outputs, narrowed_to)
+        operations, dtype = _contraction_work(graph)
+    else:
+        result.error_share = verify_problem(content, inputs, outputs, narrowed_to)
+        operations, dtype = content.operations, content.dtype
+    if check_only:
+        return
+
+    bytes_moved = sum(array.nbytes for array in (*inputs, *outputs, *model.program.constants))
+    del outputs  # they can be gigabytes
+    seconds, *peer_seconds = time_model(model, inputs, list(peers.values()))
+    result.seconds, result.teraflops = seconds, operations / seconds / 1e12
+    result.floor_seconds = floor_seconds(model, operations, bytes_moved, narrowed_to or dtype)
+    result.floor_share = result.floor_seconds / seconds
+    if peers:
+        result.peer_seconds, result.peer = min(zip(peer_seconds, peers, strict=True))
+        result.speedup = result.peer_seconds / seconds
+
+
+def _peers(source: api.Source, content: onnx.ModelProto | Problem, model: Model, against: str) -> dict[str, Peer]:
+    is_model = isinstance(content, onnx.ModelProto)
+    if against != (library := "onnxruntime" if is_model else "torch"):
+        raise Error(f"{'an ONNX model' if is_model else 'a driver line'} is compared against {library}, not {against}")
+    if isinstance(content, onnx.ModelProto):
+        return onnxruntime_peers(source, [x.name for x in model.inputs], model.device)
+    return torch_peers(content, model.device)
+
+
+def _contraction_work(graph: Graph) -> tuple[int, DType]:
+    """The operations in matrix products and convolutions, and the operand type of most of them."""
+    operations: Counter[DType] = Counter({DType.FLOAT32: 0})
+    for op in graph.tensors():
+        for node in scalar.reductions(op.body) if isinstance(op, Structured) else ():
+            if isinstance(node, scalar.Contract):
+                operations[node.left.dtype] += 2 * (op.size * trip_count(node.loops)).offset
+    return operations.total(), operations.most_common(1)[0][0]

@@ -1,0 +1,89 @@
+"""Checks results. Each check raises an Error that names the worst element, or returns its share of the allowed error."""
+
+import math
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.dtypes import Array, DType
+from tilewright.errors import Error
+from tilewright.frontends.miopen.problems import Problem
+from tilewright.graph.interpreter import interpret
+from tilewright.graph.ir import Graph
+from tilewright.measurement.reference import Sample, sample_results
+
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
+_TERMS_PER_TRUNCATION = 8
+_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS = 1e-4, 8
+
+
+def verify_problem(
+    problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], narrowed_to: DType | None = None
+) -> float:
+    """The inputs must have random signs and, if the operands were narrowed, fit the narrower type."""
+    logical = {name: x.transpose(operand.to_logical) for (name, operand), x in zip(problem.inputs.items(), inputs, strict=True)}
+    samples, shares = sample_results(problem, logical), []
+    for (name, operand), output in zip(problem.outputs.items(), outputs, strict=True):
+        _require_finite(name, output)
+        sample = samples[name]
+        positions = [sample.positions[axis] for axis in operand.order]
+        allowed = _allowed_error(sample, problem.dtype, truncates=(narrowed_to or problem.dtype).bytes == 2)
+        expected, allowed = sample.moments[0].transpose(operand.order), allowed.transpose(operand.order)
+        shares.append(_compare(name, output[np.ix_(*positions)], expected, allowed, positions))
+    return max(shares)
+
+
+def _allowed_error(sample: Sample, dtype: DType, truncates: bool) -> Array:
+    """One rounding to the result's type, after a float32 sum in any order.
+
+    With random signs, partial sums are of the order of the terms' norm plus the total. Errors of rounding to nearest
+    then grow as the root of the count. Matrix instructions truncate, so theirs grow with the number of steps.
+    """
+    magnitude, norm = np.abs(sample.moments[0]), np.sqrt(sample.moments[1])
+    steps = 2 * math.sqrt(sample.terms) + 2 + (sample.terms / _TERMS_PER_TRUNCATION if truncates else 0)
+    summing = _FLOAT32_EPSILON * steps * (norm + magnitude)
+    limits = ml_dtypes.finfo(dtype.numpy)
+    allowed: Array = summing + float(limits.eps) / 2 * (magnitude + summing) + float(limits.smallest_subnormal)
+    return allowed
+
+
+def _require_finite(name: str, output: Array) -> None:
+    """By the bits, as NumPy tests 16-bit floats slowly: those of infinity and NaN are the greatest of their sign."""
+    for kind, infinity in (("i", math.inf), ("u", -math.inf)):
+        bits = output.view(f"{kind}{output.itemsize}")
+        if bits.max() >= np.array(infinity, output.dtype).view(bits.dtype):
+            at = np.unravel_index(bits.argmax(), bits.shape)
+            raise Error(f"wrong result: {name}{list(map(int, at))} is {output[at]}, which is not finite")
+
+
+def verify_graph(
+    graph: Graph, inputs: Sequence[Array], outputs: Sequence[Array], narrowed_to: DType | None = None
+) -> float:
+    """Errors pass through many ops, so they are measured against each output's largest value. Integers must match."""
+    types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32}
+    epsilon = max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in types if dtype.is_float)
+    tolerance, shares = max(_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS * epsilon), []
+    for (name, tensor), output, expected in zip(graph.outputs.items(), outputs, interpret(graph, inputs), strict=True):
+        largest = 0.0
+        if tensor.dtype.is_float:
+            expected = expected.astype(np.float64)
+            largest = np.abs(expected).max(where=np.isfinite(expected), initial=0)
+        allowed = np.broadcast_to(tolerance * largest, expected.shape)
+        shares.append(_compare(name, output, expected, allowed, list(map(np.arange, expected.shape))))
+    return max(shares)
+
+
+def _compare(name: str, found: Array, expected: Array, allowed: Array, positions: Sequence[Array]) -> float:
+    found = found.astype(expected.dtype)
+    agrees = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    with np.errstate(all="ignore"):
+        shares = np.abs(np.subtract(found, expected, dtype=np.float64)) / allowed
+    shares = np.where(agrees, 0, np.where(np.isnan(shares), math.inf, shares))
+    if (worst := float(shares.max(initial=0))) <= 1:
+        return worst
+    at = np.unravel_index(shares.argmax(), shares.shape)
+    raise Error(
+        f"wrong result: {name}{[int(along[n]) for along, n in zip(positions, at, strict=True)]} is {found[at]:.7g}, "
+        f"not {expected[at]:.7g} within {allowed[at]:.2g}; {np.sum(shares > 1)} of {shares.size} checked elements differ"
+    )
