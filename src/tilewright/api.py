@@ -10,6 +10,7 @@ from typing import TypeAlias
 import onnx
 
 from tilewright import devices
+from tilewright.config.split_tables import PARAMETER_SETS
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.miopen.importer import import_problem
@@ -24,7 +25,7 @@ from tilewright.trace import Trace
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
 PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
-SPLITS = "auto", "off", "high-parallelism", "low-parallelism"
+SPLITS = "auto", "off", *PARAMETER_SETS
 
 
 def compile(  # noqa: A001

@@ -34,10 +34,12 @@ def execute(parsed: argparse.Namespace) -> int:
     for role, signatures in (("input", model.inputs), ("output", model.outputs)):
         for signature in signatures:
             print(f"{role:<7} {signature}")
-    for launch in program.launches:
-        kernel, conditions = launch.kernel, "".join(f", if {condition} >= 0" for condition in launch.conditions)
-        print(f"kernel  {kernel.name} for {launch.name!r}: workgroups {kernel.workgroup_count}, threads {kernel.threads}{conditions}")
-    print(f"compiled for {model.target} in {seconds:.2f} s: kernels {len(program.kernels)}, launches {len(program.launches)}")
+    for row in map(_launch, program.launches):
+        conditions = "".join(f", if {condition}" for condition in row["conditions"])
+        print(
+            "kernel  {kernel} for {name!r}: workgroups {workgroup_count}, threads {threads}".format(**row) + conditions
+        )
+    print(f"compiled for {model.target} in {seconds:.2f} s; distinct kernels: {len(program.kernels)}")
     return 0
 
 

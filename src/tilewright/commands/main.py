@@ -18,7 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False))
+        command.add_arguments(
+            commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        )
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
         parser.error(f'unrecognized arguments: {" ".join(unknown)}; a driver line goes in quotes, as in "conv -n 32"')

@@ -25,7 +25,9 @@ def format_row(row: Row) -> str:
     cells = [f"{row.line:>4}"] if row.line else []
     cells.append("FAILED" if result.error else "ok    ")
     if result.seconds:
-        cells.append(f"{1e6 * result.seconds:10.1f} us  {result.teraflops:8.3f} TFLOP/s  {result.floor_share:4.0%} of floor")
+        cells.append(
+            f"{1e6 * result.seconds:10.1f} us  {result.teraflops:8.3f} TFLOP/s  {result.floor_share:4.0%} of floor"
+        )
     if result.peer_seconds:
         cells.append(f"{result.peer:>12} {1e6 * result.peer_seconds:10.1f} us  {result.speedup:5.2f}x")
     return "  ".join([*cells, result.source])

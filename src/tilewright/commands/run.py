@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from tilewright.commands.options import (
 from tilewright.dtypes import Array, DType
 from tilewright.indexing.expression import Symbol
 from tilewright.measurement.inputs import random_inputs
+
+_FIGURES = "minimum", "mean", "maximum"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +66,7 @@ def execute(parsed: argparse.Namespace) -> int:
     for row in read:
         print("input   {name}: {dtype}{shape}".format(**row) + ("  random" if row["random"] else ""))
     for row in written:
-        figures = [f"{name} {row[name]:.6g}" for name in ("minimum", "mean", "maximum") if row[name] is not None]
+        figures = [f"{name} {row[name]:.6g}" for name in _FIGURES if row[name] is not None]
         figures += [f"{row['not_finite']} not finite"] if row["not_finite"] else []
         print("output  {name}: {dtype}{shape}  ".format(**row) + ", ".join(figures))
     print(f"ran {model.target} code on {model.device}")
@@ -78,6 +81,5 @@ def _statistics(array: Array) -> dict[str, Any]:
     """Of the finite elements."""
     values = array.astype(DType.of(array.dtype).computed.numpy, copy=False)
     values = values[np.isfinite(values)]
-    figures = {"minimum": np.min, "mean": functools.partial(np.mean, dtype=np.float64), "maximum": np.max}
-    summary = {name: figure(values).item() if values.size else None for name, figure in figures.items()}
-    return summary | {"not_finite": array.size - values.size}
+    figures = [values.min().item(), values.mean(dtype=np.float64).item(), values.max().item()] if values.size else []
+    return dict(itertools.zip_longest(_FIGURES, figures)) | {"not_finite": array.size - values.size}

@@ -62,7 +62,9 @@ def mean_speedup(results: Iterable[Measurement]) -> float | None:
     return statistics.geometric_mean(speedups) if speedups else None
 
 
-def _fill(result: Measurement, source: api.Source, against: str | None, check_only: bool, options: dict[str, Any]) -> None:
+def _fill(
+    result: Measurement, source: api.Source, against: str | None, check_only: bool, options: dict[str, Any]
+) -> None:
     started = time.perf_counter()
     model = api.compile(source, **options)
     result.target, result.compile_seconds = model.target, time.perf_counter() - started

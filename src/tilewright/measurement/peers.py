@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 
+from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.frontends.miopen.problems import Convolution, Direction, MatrixProduct, Operand, Problem
 from tilewright.runtime import arrays
@@ -33,7 +35,17 @@ def load_library(name: str, device: str) -> Any:
     return library
 
 
-def onnxruntime_peers(model: onnx.ModelProto | str | os.PathLike[str], names: Sequence[str], device: str) -> dict[str, Peer]:
+def to_torch(array: Array) -> Any:
+    """Without a copy. By way of bytes, as PyTorch does not know NumPy's bfloat16."""
+    import torch
+
+    data = torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
+    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
+
+
+def onnxruntime_peers(
+    model: onnx.ModelProto | str | os.PathLike[str], names: Sequence[str], device: str
+) -> dict[str, Peer]:
     runtime = load_library("onnxruntime", device)
     options = runtime.SessionOptions()
     options.intra_op_num_threads = thread_count()
@@ -55,7 +67,7 @@ def torch_peers(problem: Problem, device: str) -> dict[str, Peer]:
         return torch.empty(operand.stored_shape, dtype=dtype, device=device).permute(operand.to_logical)
 
     def call(way: Callable[[_Tensors], _Tensors], *inputs: Any) -> list[Any]:
-        tensors = (x if arrays.is_torch(x) else arrays.to_torch(x) for x in inputs)
+        tensors = (x if arrays.is_torch(x) else to_torch(x) for x in inputs)
         given = zip(problem.inputs.items(), tensors, strict=True)
         results = way({name: x.permute(operand.to_logical) for (name, operand), x in given})
         return [results[name].permute(operand.order) for name, operand in problem.outputs.items()]
@@ -128,4 +140,6 @@ def _convolve_by_products(problem: Convolution, tensors: _Tensors) -> _Tensors:
     if Direction.WEIGHT in problem.directions:
         results["weight_gradient"] = matrices["output_gradient"].T @ matrices["input"]
     shapes = {name: problem.outputs[name].shape for name in results}
-    return {name: results[name].view(n, *space, channels).movedim(-1, 1) for name, (n, channels, *space) in shapes.items()}
+    return {
+        name: results[name].view(n, *space, channels).movedim(-1, 1) for name, (n, channels, *space) in shapes.items()
+    }

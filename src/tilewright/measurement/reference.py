@@ -164,11 +164,16 @@ def _correlation(problem: Convolution, narrow: Array, wide: Array, generator: np
     taps = _choose(problem.weight.shape[2:], 16 * _READ_BUDGET // (terms * width), generator)
     overlaps = [
         [_overlap(axis, tap, narrow_size, wide_size) for tap in chosen]
-        for axis, chosen, narrow_size, wide_size in zip(problem.axes, taps, narrow.shape[3:], wide.shape[3:], strict=True)
+        for axis, chosen, narrow_size, wide_size in zip(
+            problem.axes, taps, narrow.shape[3:], wide.shape[3:], strict=True
+        )
     ]
 
     def correlate(images: slice) -> Array:
-        left, right = _moments(narrow[groups[:, None], filters, images]), _moments(wide[groups[:, None], channels, images])
+        left, right = (
+            _moments(narrow[groups[:, None], filters, images]),
+            _moments(wide[groups[:, None], channels, images]),
+        )
         sums = []
         for overlap in itertools.product(*overlaps):
             inside, read = zip(*overlap, strict=True)

@@ -1,7 +1,8 @@
-"""Checks results. Each check raises an Error that names the worst element, or returns its share of the allowed error."""
+"""Checks of results. Each returns the worst error as a share of what is allowed, or raises an Error that names it."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +23,9 @@ def verify_problem(
     problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], narrowed_to: DType | None = None
 ) -> float:
     """The inputs must have random signs and, if the operands were narrowed, fit the narrower type."""
-    logical = {name: x.transpose(operand.to_logical) for (name, operand), x in zip(problem.inputs.items(), inputs, strict=True)}
+    logical = {
+        name: x.transpose(operand.to_logical) for (name, operand), x in zip(problem.inputs.items(), inputs, strict=True)
+    }
     samples, shares = sample_results(problem, logical), []
     for (name, operand), output in zip(problem.outputs.items(), outputs, strict=True):
         _require_finite(name, output)
@@ -43,9 +46,13 @@ def _allowed_error(sample: Sample, dtype: DType, truncates: bool) -> Array:
     magnitude, norm = np.abs(sample.moments[0]), np.sqrt(sample.moments[1])
     steps = 2 * math.sqrt(sample.terms) + 2 + (sample.terms / _TERMS_PER_TRUNCATION if truncates else 0)
     summing = _FLOAT32_EPSILON * steps * (norm + magnitude)
-    limits = ml_dtypes.finfo(dtype.numpy)
+    limits = _limits(dtype)
     allowed: Array = summing + float(limits.eps) / 2 * (magnitude + summing) + float(limits.smallest_subnormal)
     return allowed
+
+
+def _limits(dtype: DType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
 def _require_finite(name: str, output: Array) -> None:
@@ -62,7 +69,7 @@ def verify_graph(
 ) -> float:
     """Errors pass through many ops, so they are measured against each output's largest value. Integers must match."""
     types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32}
-    epsilon = max(float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in types if dtype.is_float)
+    epsilon = max(float(_limits(dtype).eps) for dtype in types if dtype.is_float)
     tolerance, shares = max(_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS * epsilon), []
     for (name, tensor), output, expected in zip(graph.outputs.items(), outputs, interpret(graph, inputs), strict=True):
         largest = 0.0
@@ -85,5 +92,5 @@ def _compare(name: str, found: Array, expected: Array, allowed: Array, positions
     at = np.unravel_index(shares.argmax(), shares.shape)
     raise Error(
         f"wrong result: {name}{[int(along[n]) for along, n in zip(positions, at, strict=True)]} is {found[at]:.7g}, "
-        f"not {expected[at]:.7g} within {allowed[at]:.2g}; {np.sum(shares > 1)} of {shares.size} checked elements differ"
+        f"not {expected[at]:.7g} within {allowed[at]:.2g}; {np.sum(shares > 1)} of {shares.size} checked differ"
     )
