@@ -1,0 +1,61 @@
+"""Compile a source, and print its signature, its kernels and the time that it took."""
+
+import argparse
+import time
+from typing import Any
+
+from tilewright import api
+from tilewright.commands.options import SOURCE_HELP, add_compile_options, add_json_option, as_json, compile_options
+from tilewright.indexing.expression import Index
+from tilewright.program import Launch, Signature
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_compile_options(parser)
+    add_json_option(parser)
+
+
+def execute(parsed: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    model = api.compile(parsed.source, **compile_options(parsed))
+    seconds, program = time.perf_counter() - started, model.program
+    if parsed.json:
+        document = {
+            "target": model.target,
+            "inputs": list(map(_signature, model.inputs)),
+            "outputs": list(map(_signature, model.outputs)),
+            "kernels": len(program.kernels),
+            "launches": list(map(_launch, program.launches)),
+            "compile_seconds": seconds,
+        }
+        print(as_json(document))
+        return 0
+    for role, signatures in (("input", model.inputs), ("output", model.outputs)):
+        for signature in signatures:
+            print(f"{role:<7} {signature}")
+    for row in map(_launch, program.launches):
+        conditions = "".join(f", if {condition}" for condition in row["conditions"])
+        print(
+            "kernel  {kernel} for {name!r}: workgroups {workgroup_count}, threads {threads}".format(**row) + conditions
+        )
+    print(f"compiled for {model.target} in {seconds:.2f} s; distinct kernels: {len(program.kernels)}")
+    return 0
+
+
+def _extent(extent: Index) -> int | str:
+    return str(extent) if extent.constant is None else extent.constant
+
+
+def _signature(signature: Signature) -> dict[str, Any]:
+    return {"name": signature.name, "dtype": str(signature.dtype), "shape": list(map(_extent, signature.shape))}
+
+
+def _launch(launch: Launch) -> dict[str, Any]:
+    return {
+        "name": launch.name,
+        "kernel": launch.kernel.name,
+        "workgroup_count": _extent(launch.kernel.workgroup_count),
+        "threads": launch.kernel.threads,
+        "conditions": [f"{condition} >= 0" for condition in launch.conditions],
+    }
