@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.contraction_search import Estimate, candidates
 from tilewright.config.lowering import LoweringConfig
+from tilewright.config.split_tables import PARAMETER_SETS, split_count
 from tilewright.config.sweep import SweepSchedule, choose_sweep_config
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import can_split
@@ -79,7 +80,7 @@ def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
         return 1
     if isinstance(split, int):
         return split
-    return None
+    return split_count(dispatch, split) if split in PARAMETER_SETS else None
 
 
 def _fastest(

@@ -6,10 +6,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tilewright.dtypes import Array
 from tilewright.errors import Error
+from tilewright.measurement.peers import to_torch
 from tilewright.model import Model
 from tilewright.program import Program
 from tilewright.runtime import arrays
@@ -69,13 +68,6 @@ def _bind(program: Program, inputs: Sequence[Array]) -> Binding:
     if not binding.applies:
         raise Error("these sizes need code of their own; compile with them fixed to time it")
     return binding
-
-
-def to_torch(array: Array) -> Any:
-    import torch
-
-    data = torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8))
-    return data.view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
 def _record_peers(peers: Sequence[Callable[..., Any]], inputs: Sequence[Array], copies: int) -> list[Replay]:
