@@ -57,9 +57,18 @@ def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
             except Error as error:
                 raise Error(f"{describe(proto)}: {error}") from None
             for name, tensor in zip(proto.output, results, strict=False):
-                tensor.name = tensor.name or name
+                _name_new_ops(tensor, name)
                 tensors[name] = tensor
     return Graph(inputs, {value.name: find(value.name) for value in model.graph.output}, assumptions)
+
+
+def _name_new_ops(result: Tensor, name: str) -> None:
+    """A node may make several ops, and any of them may become a kernel that reports and errors speak of."""
+    waiting = [result]
+    while waiting:
+        if not (tensor := waiting.pop()).name:
+            tensor.name = name
+            waiting += tensor.operands
 
 
 def _refuse_unsupported_ops(graph: onnx.GraphProto) -> None:
