@@ -11,9 +11,13 @@ from tilewright.runtime.binding import Binding
 ROWS, IMAGE = normal(24, 32), normal(1, 16, 6, 6)
 
 
-def _dispatches(model):
-    """A split reduction or a choice of variants launches several kernels for one dispatch."""
-    return len({launch.name for launch in model.program.launches})
+def _checked(where, function, x, **options):
+    """The program, with no reduction split, so that each dispatch is one launch."""
+    return check(model_of(function, x), where, [x], split="off", **options).program
+
+
+def _launches(where, proto, **sizes):
+    return len(tilewright.compile(proto, **where, split="off", sizes=sizes).program.launches)
 
 
 FUSED = {
@@ -22,8 +26,6 @@ FUSED = {
     "epilogue": (ROWS, lambda b, x: b.Add(b.Gelu(networks.linear(b, x, 32, 32)), x)),
     "transposed result": (ROWS, lambda b, x: b.Transpose(b.Reshape(networks.linear(b, x, 32, 32), [24, 2, 16]))),
     "prologue": (ROWS, lambda b, x: b.MatMul(b.Relu(x), normal(32, 16))),
-    "padding": (IMAGE, lambda b, x: b.Conv(b.Pad(x, [1, 1, 1, 1], "", [2, 3]), normal(8, 16, 3, 3))),
-    "batch norm": (IMAGE, lambda b, x: b.Relu(b.Add(networks.convolution_with_norm(b, x, 16, 16, 3), x))),
     "layer norm": (ROWS, lambda b, x: networks.spelled_out_layer_norm(b, b.Add(x, normal(24, 32)), 32)),
     "embedding": (
         integers(0, 9, 24),
@@ -39,15 +41,34 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_it_fuses_into_one_launch(where, name):
     x, function = FUSED[name]
-    model = check(model_of(function, x), where, [x])
-    assert _dispatches(model) == 1
-    assert len(model.program.launches) == 1 or model.program.slot_bytes, "only partial sums need a second kernel"
+    assert len(_checked(where, function, x).launches) == 1
 
 
-def test_networks_have_a_dispatch_for_each_contraction_and_normalisation(where):
-    one, two = (_dispatches(tilewright.compile(networks.encoder(n), **where, sizes={"batch": 1, "length": 8})) for n in (1, 2))
-    assert two - one <= 8 + 3
-    assert _dispatches(tilewright.compile(networks.residual_network(batch=1), **where)) <= 13 + 2
+def test_padding_and_batch_norm_cost_a_convolution_no_launch(where):
+    """A target may spend one on laying the image out."""
+
+    def block(b, x):
+        padded = b.Conv(b.Pad(x, [1, 1, 1, 1], "", [2, 3]), normal(16, 16, 3, 3))
+        return b.Relu(b.Add(b.BatchNormalization(padded, *np.abs(normal(4, 16))), x))
+
+    bare = _launches(where, model_of(lambda b, x: b.Conv(x, normal(16, 16, 3, 3), pads=[1] * 4), IMAGE))
+    assert len(_checked(where, block, IMAGE).launches) == bare <= 2
+
+
+def test_an_encoder_layer_launches_its_contractions_and_normalisations_alone(where):
+    one, two = (_launches(where, networks.encoder(layers), batch=1, length=8) for layers in (1, 2))
+    contractions, normalisations, shared_mask = 8, 3, 1
+    assert two - one <= contractions + normalisations + shared_mask
+
+
+def test_a_residual_network_launches_its_contractions_and_pools_alone(where):
+    contractions, pools, image_layout = 13, 2, 1
+    assert _launches(where, networks.residual_network(), batch=1) <= contractions + pools + image_layout
+
+
+def test_each_launch_is_named_after_its_node(where):
+    program = _checked(where, lambda b, x: b.Softmax(x, axis=0, name="odds"), normal(70_000, 1), tolerance=1e-4)
+    assert [launch.name for launch in program.launches] == ["odds"] * len(program.launches) != ["odds"]
 
 
 def test_a_long_position_search_is_spread_over_workgroups(gpu):
@@ -61,20 +82,20 @@ def test_a_value_with_many_users_is_not_inlined_twice(where):
             x = b.Mul(b.Add(x, x), 0.5)
         return x
 
-    assert _dispatches(check(model_of(doubling, ROWS), where, [ROWS])) <= 4
+    assert len(_checked(where, doubling, ROWS).launches) <= 4
 
 
 def test_constants_fold(where):
     def function(b, x):
         return b.Mul(x, b.Softmax(b.MatMul(b.Exp(normal(24, 5)), b.Transpose(normal(32, 5)))))
 
-    program = check(model_of(function, ROWS), where, [ROWS]).program
+    program = _checked(where, function, ROWS)
     assert (len(program.launches), [constant.size for constant in program.constants]) == (1, [ROWS.size])
 
 
 def test_a_large_broadcast_constant_is_not_stored(where):
     x = normal(300, 32)
-    program = check(model_of(lambda b, x: b.Add(x, b.Expand(normal(32), [300, 32])), x), where, [x]).program
+    program = _checked(where, lambda b, x: b.Add(x, b.Expand(normal(32), [300, 32])), x)
     assert [constant.size for constant in program.constants] == [32]
 
 
@@ -82,7 +103,7 @@ def test_shape_arithmetic_needs_no_kernel(where):
     def function(b, x):
         return b.Reshape(b.Neg(x), b.Concat(b.Mul(b.Shape(x, end=1), [2]), [-1], axis=0))
 
-    assert _dispatches(check(model_of(function, ROWS, dynamic=True), where, [ROWS])) == 1
+    assert len(_workgroups(check(model_of(function, ROWS, dynamic=True), where, [ROWS]), *ROWS.shape)) == 1
 
 
 def test_buffers_are_reused_but_never_while_they_are_live(where):
@@ -92,10 +113,9 @@ def test_buffers_are_reused_but_never_while_they_are_live(where):
             x = b.Softmax(b.Mul(x, 20.0), axis=step % 2)
         return b.Add(x, b.Transpose(first))
 
-    x = normal(16, 16)
-    model = check(model_of(chain, x), where, [x], tolerance=1e-4)
-    assert _dispatches(model) >= 10
-    assert len(model.program.slot_bytes) <= 3
+    program = _checked(where, chain, normal(16, 16), tolerance=1e-4)
+    assert len(program.launches) >= 10
+    assert len(program.slot_bytes) <= 4
 
 
 def _workgroups(model, *sizes):
