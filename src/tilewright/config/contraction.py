@@ -26,6 +26,7 @@ _DEPTH_BYTES = 32  # of one matrix instruction
 _PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
 _FMA_LANES = 4, 8
 _WORKING_REGISTERS = 40  # the least beside the accumulators, for addresses and the epilogue
+_INSTRUCTION_REGISTERS = 26  # what the assembler wants beside one instruction's accumulators, before any sharing
 _COMFORT_REGISTERS = 24
 _MOST_REGISTERS = 248
 
@@ -228,10 +229,15 @@ class ContractionSchedule:
         return math.prod(self.config.workgroup) // (self.consumer_subgroups * self.target.lanes) + _WORKING_REGISTERS
 
     @property
+    def registers_at_launch(self) -> int:
+        threads = (self.consumer_subgroups + PRODUCER_SUBGROUPS) * self.target.lanes * self.config.occupancy
+        return min(_MOST_REGISTERS, self.target.registers // threads // 8 * 8)
+
+    @property
     def register_budgets(self) -> Pair:
         """Registers for each lane of the producer and of the consumers, who if need be get what it can spare."""
         consumers, producers = (count * self.target.lanes for count in (self.consumer_subgroups, PRODUCER_SUBGROUPS))
-        each = min(_MOST_REGISTERS, self.target.registers // self.config.occupancy // (consumers + producers) // 8 * 8)
+        each = self.registers_at_launch
         if self.consumer_registers + _COMFORT_REGISTERS <= each:
             return each, each
         producer = min(each, 104 if self.has_lane_copies else 40 if each > 128 else 32)
@@ -268,6 +274,8 @@ class ContractionSchedule:
         if matrix and self.uses_matrix:
             if config.subgroup[0] % matrix.rows or config.subgroup[1] % 16 or config.subgroup[1] > matrix.most_columns:
                 return f"{matrix.name} takes rows in {matrix.rows}s, and up to {matrix.most_columns} columns in 16s"
+            if (needed := config.subgroup[1] // 2 + _INSTRUCTION_REGISTERS) > self.registers_at_launch:
+                return f"one {matrix.name} needs {needed} registers, and the launch has {self.registers_at_launch}"
             right = self.operands[1]
             if right.minor_axis == 0 and config.grid[1] > 1 and config.subgroup[1] % right.layout.panel_width:
                 return f"teams must start on a panel of {right.layout.panel_width} columns"
