@@ -16,7 +16,7 @@ COMMANDS = {
 }
 _COMMENT = re.compile(r"(^|\s)#.*")  # not every #, as -# is a flag
 _CONTINUATION = re.compile(r"\\[ \t]*\r?$", re.MULTILINE)
-_UP_TO_DRIVER = re.compile(r".*MIOpenDriver(\.exe)?[\"']?\s", re.DOTALL)
+_UP_TO_DRIVER = re.compile(r".*MIOpenDriver(\.exe)?[\"']? ")
 _FLAG = re.compile(r"(?<!\S)(-[A-Za-z!@#$%^_~]|--[A-Za-z])")
 
 
@@ -25,23 +25,27 @@ class Line(NamedTuple):
     text: str
 
 
-def _around_first_flag(line: str) -> tuple[str, str]:
+def _find_command(line: str) -> tuple[str, str]:
     """The word before the first flag, and the rest. What precedes the driver's name may have flags of its own."""
-    text = _CONTINUATION.sub("", _COMMENT.sub("", line))
+    text = " ".join(_CONTINUATION.sub("", _COMMENT.sub("", line)).split())
     text = text[driver.end() :] if (driver := _UP_TO_DRIVER.match(text)) else text
-    start = flag.start() if (flag := _FLAG.search(text)) else len(text)
-    return "".join(text[:start].split()[-1:]), text[start:]
+    first, _, rest = text.partition(" ")
+    if flag := _FLAG.search(text):
+        before = text[: flag.start()].rstrip().rpartition(" ")[2]
+        if before in COMMANDS or first not in COMMANDS:
+            return before, text[flag.start() :]
+    return (first, rest) if first in COMMANDS else (text, "")
 
 
 def is_line(text: str) -> bool:
     """Whether `text` is meant as a driver line, right or wrong, and not as a path."""
-    command, flags = _around_first_flag(text)
+    command, flags = _find_command(text)
     return not os.path.isfile(text) and (command in COMMANDS or len(flags.split()) > 1)
 
 
 def split_line(line: str) -> tuple[str, list[str]]:
     """The command, and the words after it."""
-    command, flags = _around_first_flag(line)
+    command, flags = _find_command(line)
     if command not in COMMANDS:
         raise Error(f"{command!r} is not a supported command; put one of {', '.join(COMMANDS)} before the flags")
     try:
