@@ -98,6 +98,8 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: b.Softmax(x, axis="last"), ["(Softmax)", "'axis'", "must be INT"]),
         (MATRIX, lambda b, x: b.Concat(x, x), ["(Concat)", "'axis' is missing"]),
         (MATRIX, lambda b, x: b.Pad(x, [1] * 4, mode="edge"), ["(Pad)", "'edge'", "'constant'"]),
+        (MATRIX[None], lambda b, x: b.MaxPool(x, kernel_shape=[2], auto_pad="SAME"), ["(MaxPool)", "'SAME_UPPER'"]),
+        (MATRIX, lambda b, x: b.Gelu(x, approximate=b"\xff"), ["(Gelu)", "'none' or 'tanh'"]),
         (MATRIX, lambda b, x: b.Pad(x, [1] * 4, 7), ["(Pad)", "one float32"]),
         (MATRIX, lambda b, x: b.GatherND(x, 0), ["(GatherND)", "rank 0"]),
         (MATRIX, lambda b, x: b.Gather(x, [3]), ["(Gather)", "-3 to 2"]),

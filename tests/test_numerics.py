@@ -129,6 +129,12 @@ def test_the_mean_of_integers_does_not_wrap(where, dtype):
     assert_close(run(where, lambda b, x: b.ReduceMean(x, [1]), x)[0], x[:, :1])
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.float32])
+def test_padding_never_wins_a_max_pool(where, dtype):
+    x = np.array([[[0, 0, 1, 0]]], dtype) if dtype is np.bool_ else np.array([[[-128, -128, -3, -9]]], dtype)
+    assert_close(run(where, lambda b, x: b.MaxPool(x, kernel_shape=[2], pads=[1, 1]), x)[0], x[..., [0, 0, 2, 2, 3]])
+
+
 def _with_special_values(*shape):
     x = normal(*shape)
     x[0, -1], x[1, 0], x[2, 5], x[3], x[4, [2, 9]] = np.nan, np.inf, -np.inf, -np.inf, np.nan

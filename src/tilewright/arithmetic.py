@@ -67,5 +67,7 @@ def identity_of(combiner: str, dtype: DType) -> float | int:
         return 1
     if dtype.is_float:
         return -math.inf if combiner == "maximum" else math.inf
+    if dtype is DType.BOOL:
+        return combiner == "minimum"
     limits = np.iinfo(dtype.numpy)
     return int(limits.min if combiner == "maximum" else limits.max)

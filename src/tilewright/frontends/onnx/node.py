@@ -52,12 +52,21 @@ class Node:
                 found = onnx.AttributeProto.AttributeType.Name(given.type)
                 raise Error(f"attribute {given.name!r} has type {found}; it must be {wanted.name}")
         values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
-        return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+        return {
+            name: value.decode(errors="replace") if isinstance(value, bytes) else value
+            for name, value in values.items()
+        }
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if (value := self.attributes.get(name, default)) is _REQUIRED:
             raise Error(f"attribute {name!r} is missing")
         return value
+
+    def choice(self, name: str, *options: str) -> str:
+        """A word from `options`, of which the first is the default."""
+        if (value := self.attributes.get(name) or options[0]) not in options:
+            raise Error(f"{name} {value!r} is not supported; use {' or '.join(map(repr, options))}")
+        return str(value)
 
     def axis(self, default: Any = _REQUIRED) -> int:
         return normalize_axis(self.attribute("axis", default), self[0].rank)

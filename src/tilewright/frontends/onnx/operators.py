@@ -114,7 +114,7 @@ def _power(node: Node) -> Tensor:
 
 @translates("Gelu")
 def _gelu(node: Node) -> Tensor:
-    by_tanh = node.attribute("approximate", "none") == "tanh"
+    by_tanh = node.choice("approximate", "none", "tanh") == "tanh"
     return arithmetic(elementwise.gelu_by_tanh if by_tanh else elementwise.gelu, node[0])
 
 
@@ -264,8 +264,7 @@ def _split(node: Node) -> list[Tensor]:
 
 @translates("Pad")
 def _pad(node: Node) -> Tensor:
-    if (mode := node.attribute("mode", "constant")) != "constant":
-        raise Error(f"mode {mode!r} is not supported; only 'constant' is")
+    node.choice("mode", "constant")
     x, amounts, value = node[0], node.sizes("pads", 1), node.optional(2)
     axes = [normalize_axis(axis, x.rank) for axis in node.integers("axes", 3) or range(x.rank)]
     if len(amounts) != 2 * len(axes):
@@ -338,7 +337,7 @@ def _gemm(node: Node) -> Tensor:
 
 
 def _windows(node: Node, taps: Sequence[Index]) -> list[Window]:
-    rank, padding = len(taps), node.attribute("auto_pad", "NOTSET")
+    rank, padding = len(taps), node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
     pads = list(map(as_index, node.attribute("pads", [0] * 2 * rank)))
     if not node[0].rank - 2 == rank == len(strides) == len(dilations) == len(pads) / 2:
