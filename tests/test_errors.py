@@ -79,6 +79,13 @@ def test_a_dynamic_size_of_one_broadcasts(where):
     _assert_refused(["'join'", "[3, 4] with [2, 4]", "agree or be 1", "input 'x1'"], model, MATRIX, normal(2, 4))
 
 
+def _long_shape_chain(b, x):
+    shape = b.Shape(x)
+    for _ in range(1000):
+        shape = b.Add(shape, [0, 0])
+    return b.Reshape(x, shape)
+
+
 def test_unsupported_ops_are_all_listed():
     proto = model_of(lambda b, x: b.Det(b.Sin(b.Sin(x, name="wave"))), normal(3, 3))
     _assert_refused(["'wave' (Sin) and 1 more", "Det", "MatMul"], tilewright.compile, proto, **CPU)
@@ -106,6 +113,8 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: b.And(x, x), ["(And)", "cast to bool"]),
         (MATRIX, lambda b, x: b.Range(0.0, np.inf, 1.0), ["(Range)", "finite"]),
         (MATRIX, lambda b, x: b.Range(np.int64([]), 3, 1), ["(Range)", "scalars"]),
+        (MATRIX, lambda b, x: [y := b.Neg(x, name="y"), y], ["'y'", "twice", "Identity"]),
+        (MATRIX, _long_shape_chain, ["(Reshape)", "too long a chain"]),
         (MATRIX[:0], lambda b, x: b.ArgMax(x), ["(ArgMax)", "empty"]),
         (MATRIX.astype(np.float64), lambda b, x: b.Exp(x), ["(Exp)", "float64", "cast to float32"]),
         (MATRIX > 0, lambda b, x: b.Add(x, x), ["(Add)", "bool"]),

@@ -100,6 +100,9 @@ CASES = {
         ],
         [MATRIX],
     ),
+    "slice in one stride": Case(
+        lambda b, x: [b.Slice(x, [2], [END], [0], [END]), b.Slice(x, [-2], [-END], [1], [-(2**31)])], [MATRIX]
+    ),
     "slice by sizes": Case(lambda b, x: b.Slice(x, [1, 0], b.Concat([-1], _size(b, x, [0]), axis=0)), [MATRIX]),
     "slice 9": Case(lambda b, x: b.Slice(x, starts=[1, -4], ends=[3, 1000], axes=[0, 2]), [CUBE], 9),
     "split": Case(
@@ -176,6 +179,15 @@ def test_every_op_has_a_case():
 def test_operator(where, name, dynamic):
     function, arrays, opset = CASES[name]
     check(model_of(function, *arrays, dynamic=dynamic, opset=opset), where, arrays)
+
+
+@pytest.mark.parametrize("step", [2, -1, -3])
+def test_slices_clamp_at_every_length(where, single_compile, step):
+    limits = [(-END, -2), (-END, -END), (END, -END), (-END, END), (3, -9), (-4, 1)]
+    proto = model_of(
+        lambda b, x: [b.Slice(x, [start], [end], [0], [step]) for start, end in limits], SPECIAL, dynamic=True
+    )
+    check(proto, where, *([normal(length)] for length in range(7)))
 
 
 def _sweeps(b, x):

@@ -1,6 +1,7 @@
 """Reads an ONNX model into Graph IR."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 
 import onnx
@@ -36,6 +37,9 @@ def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
     if opset < _OLDEST_OPSET:
         raise Error(f"the model has opset {opset}; convert it to {_OLDEST_OPSET} or later with onnx.version_converter")
 
+    if repeated := [name for name, count in Counter(x.name for x in model.graph.output).items() if count > 1]:
+        raise Error(f"output {repeated[0]!r} is listed twice; pass it through an Identity to give it a second name")
+
     tensors: dict[str, Tensor] = {proto.name: _import_initializer(proto) for proto in model.graph.initializer}
     declared = [value for value in model.graph.input if value.name not in tensors]
     _refuse_unknown_sizes(declared, sizes)
@@ -56,6 +60,8 @@ def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
                     raise Error(f"only the first {len(results)} of its outputs can be computed; drop the others")
             except Error as error:
                 raise Error(f"{describe(proto)}: {error}") from None
+            except RecursionError:
+                raise Error(f"{describe(proto)}: its shape comes from too long a chain of ops; simplify it") from None
             for name, tensor in zip(proto.output, results, strict=False):
                 _name_new_ops(tensor, name)
                 tensors[name] = tensor

@@ -219,10 +219,17 @@ def _unsqueeze(node: Node) -> Tensor:
     return views.reshape(node[0], shape)
 
 
+def _is_far(distance: int, length: Index) -> bool:
+    """Whether `distance` is a huge number that passes the end of a dynamic axis."""
+    if distance < _FAR_END or length.constant is not None:
+        return False
+    assume_nonnegative(distance - length if distance < 2**32 else ZERO, "")
+    return True
+
+
 def _slice_end(position: Index, length: Index, lowest: int, highest: Index) -> Index:
-    if position.constant is not None and abs(position.constant) >= _FAR_END and length.constant is None:
-        assume_nonnegative(abs(position.constant) - length if abs(position.constant) < 2**32 else ZERO, "")
-        return highest if position.constant > 0 else as_index(lowest)
+    if position.constant is not None and _is_far(abs(position.constant), length):
+        return highest if position.constant > 0 else minimum(lowest, highest)
     if position.is_below(0):
         return minimum(maximum(position + length, lowest), highest)
     assume_nonnegative(position, "")  # a negative one would count from the end
@@ -241,8 +248,10 @@ def _slice(node: Node) -> Tensor:
         length = x.shape[axis]
         highest = length if step > 0 else length - 1
         start, end = _slice_end(start, length, 0, highest), _slice_end(end, length, 0 if step > 0 else -1, highest)
-        count = maximum(ceil_divide(end - start if step > 0 else start - end, abs(step)), 0)
-        x = views.strided_slice(x, axis, start, count, step)
+        distance = end - start if step > 0 else start - end
+        if _is_far(abs(step), length):
+            distance, step = minimum(distance, 1), 1  # the step itself would overflow an index
+        x = views.strided_slice(x, axis, start, maximum(ceil_divide(distance, abs(step)), 0), step)
     return x
 
 
