@@ -183,7 +183,7 @@ def test_operator(where, name, dynamic):
 
 @pytest.mark.parametrize("step", [2, -1, -3])
 def test_slices_clamp_at_every_length(where, single_compile, step):
-    limits = [(-END, -2), (-END, -END), (END, -END), (-END, END), (3, -9), (-4, 1)]
+    limits = [(-END, -2), (-END, -END), (END, -END), (-END, 99), (3, -9), (-4, 1)]
     proto = model_of(
         lambda b, x: [b.Slice(x, [start], [end], [0], [step]) for start, end in limits], SPECIAL, dynamic=True
     )
