@@ -3,13 +3,14 @@
 import dataclasses
 import random
 
+import numpy as np
 import pytest
-from driver_lines import check_convolution, check_product
+from driver_lines import check_convolution, check_product, random_inputs
 
 import tilewright
 from tilewright import devices, pipeline
 from tilewright.config import selection
-from tilewright.config.contraction_search import candidates
+from tilewright.config.candidates import candidates
 
 
 @pytest.fixture
@@ -77,3 +78,33 @@ def test_an_illegal_config_is_refused_with_the_arithmetic(change, message, force
     force(lambda configs: dataclasses.replace(next(x for x in configs if x.workgroup == (128, 128)), **change))
     with pytest.raises(tilewright.Error, match=message):
         tilewright.compile("gemmbfp16 -m 512 -n 512 -k 512", target="sm_90a")
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_one_halo_serves_all_taps(seed, force, gpu):
+    choose = random.Random(seed).choice
+    direction, groups = [1, 2, 4][seed % 3], choose([1, 1, 2])
+    force(
+        lambda configs: choose([x for x in configs if x.patch]), splits=choose([2, 3] if direction == 4 else [1, 1, 2])
+    )
+    channels, filters = (groups * choose([16, 48, 56, 64, 96]) for _ in range(2))
+    stride, dilation = choose([(1, 1), (1, 1), (1, 2), (2, 1)] if direction != 2 else [(1, 1), (1, 3)])
+    taps = choose([(3, 3), (3, 3), (1, 3), (3, 1)])
+    lengths = choose([8, 15, 16]) * stride, choose([15, 16, 24]) * stride
+    axes = [(length, n, n // 2 * dilation, stride, dilation) for length, n in zip(lengths, taps, strict=True)]
+    check_convolution(2, channels, filters, axes, groups=groups, directions=direction, **gpu)
+
+
+def test_a_halo_does_not_spread_an_infinite_pixel_to_taps_that_miss_it(force, gpu):
+    force(lambda configs: next(x for x in configs if x.patch), splits=2)
+    model = tilewright.compile("convbfp16 -n 1 -c 64 -k 16 -H 11 -W 19 -p 1 -q 1 -F 4 -I NHWC -f NHWC -O NHWC", **gpu)
+    inputs = random_inputs(model)
+    inputs["input"][0, -1, -1, 7] = np.inf
+    expected = np.ones((16, 3, 3, 64), bool)
+    expected[:, 1:, 1:, 7] = False
+    np.testing.assert_array_equal(np.isfinite(model(**inputs)[0].astype(np.float32)), expected)
+
+
+def test_the_rows_after_the_full_waves_can_be_a_kernel_of_their_own(force, gpu):
+    force(lambda configs: dataclasses.replace(configs[0], head=256))
+    assert len(check_product(300, 40, 520, beta=1, **gpu).program.launches) >= 2

@@ -58,9 +58,12 @@ class Linker:
             name, text = (CpuEmitter if self.target.is_cpu else NvidiaEmitter)(kernel, self.target).module()
             code = self._queue.submit(Job.of(self.trace("llvm", TEXT, text), self.target))
         # A variant for few results never needs partial sums for more.
-        results = trip_count(dispatch.loops)
-        most = (results if variant.limit is None else minimum(results, variant.limit)) * variant.config.splits
-        private = {buffer: most for buffer in workgroup.parameters if buffer not in dispatch.parameters}
+        results, private = trip_count(dispatch.loops), {}
+        for buffer in workgroup.parameters:
+            if buffer not in dispatch.parameters:
+                private[buffer] = (
+                    buffer.size if variant.limit is None else buffer.size // results * minimum(results, variant.limit)
+                )
         reach = {private.get(buffer, buffer.size) for buffer in workgroup.parameters} | set(workgroup.extents)
         assumptions = tuple(NARROW_INDEX_LIMIT - extent for extent in sorted(reach, key=str) if kernel.index_bits == 32)
         return Part(name, kernel, code, variant.conditions(dispatch), assumptions, private)

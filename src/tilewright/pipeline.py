@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.realignment import realign_operands
-from tilewright.config.selection import Split, Variant, schedule_of, select_variants
+from tilewright.config.schedules import schedules_of
+from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.precision import narrow_contractions
-from tilewright.dispatch.splitting import split_reduction
 from tilewright.dispatch.storage import choose_storage
 from tilewright.distribute.lowering import distribute
 from tilewright.dtypes import DType
@@ -47,15 +47,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     with Linker(target, options.simulated, trace) as linker:
 
         def kernels(dispatch: Dispatch, variant: Variant) -> Iterator[Part]:
-            pieces = [(dispatch, variant.config)]
-            if variant.config.splits > 1:
-                partial, combining = split_reduction(dispatch, variant.config.splits)
-                pieces = [
-                    (partial, variant.config),
-                    (combining, select_variants(combining, target, "off")[0].config),
-                ]
-            for piece, config in pieces:
-                schedule = schedule_of(piece, target, trace("config", TEXT, config))
+            for schedule in schedules_of(dispatch, target, variant.config):
+                trace("config", TEXT, schedule.config)
                 workgroup = (
                     tile_contraction(schedule) if isinstance(schedule, ContractionSchedule) else tile_sweep(schedule)
                 )

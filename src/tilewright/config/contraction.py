@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.config.copies import BulkCopy, Side, plan_copy
+from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
 from tilewright.dtypes import DType
@@ -15,7 +15,7 @@ from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ONE, ZERO, ceil_divide, variable
 from tilewright.indexing.layout import Layout, PanelLayout, Swizzle
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import IndexMap
+from tilewright.indexing.maps import IndexMap, trip_count
 from tilewright.targets import Target
 
 PRODUCER_SUBGROUPS = 4
@@ -40,6 +40,10 @@ class Staged:
     minor_axis: int
     layout: PanelLayout
     copy: BulkCopy | None  # None if lanes must copy it
+
+    @property
+    def halo(self) -> Halo | None:
+        return self.copy.halo if self.copy else None
 
     @property
     def bytes(self) -> int:
@@ -68,12 +72,21 @@ class ContractionSchedule:
     @cached_property
     def runs(self) -> tuple[Run, Run, Run]:
         """Rows, columns and depth."""
-        contraction, padding = self.contraction, self.config.padding
-        return (
-            Run(contraction.rows, padding[0]),
-            Run(contraction.columns, padding[1]),
-            Run(contraction.depth, padding[2]),
-        )
+        contraction, padding, patch = self.contraction, self.config.padding, self.config.patch
+        rows, columns = Run(contraction.rows, padding[0]), Run(contraction.columns, padding[1])
+        # Taking all taps of a block of channels in a row finds the image in cache.
+        depth = Run(contraction.depth, padding[2], blocked=padding[2] > 1 and not contraction.sums_over_pixels)
+        if patch and contraction.sums_over_pixels:
+            return rows, Run(columns.loops, padding[1], blocked=True), Run(depth.loops, patch=patch, strip=patch[1])
+        if patch:  # the matrix instruction reads rows in evenly spaced groups of eight
+            return Run(rows.loops, patch=patch, strip=8 if patch[0] % 8 == 0 else patch[1]), columns, depth
+        return rows, columns, depth
+
+    @property
+    def taps_per_halo(self) -> int:
+        """How many steps of the depth one tile of the left operand serves."""
+        halo = self.operands[0].halo
+        return trip_count(halo.taps).offset if halo else 1
 
     @property
     def uses_matrix(self) -> bool:
@@ -137,11 +150,16 @@ class ContractionSchedule:
         copy = None
         if isinstance(value, Load) and not value.lookups and self.target.copy_engine:
             rows = layout.major // shares
-            if has_depth and minor == 1 and shares == 1:  # what lies past the last row reaches no result
+            if (
+                has_depth and minor == 1 and shares == 1 and not runs[0].patch
+            ):  # what lies past the last row reaches no result
                 rows = min(rows, runs[0].extent.constant or rows)
             major_side = Side(runs[1 - minor], rows, layout.major, has_depth and minor == 0)
             minor_side = Side(runs[minor], layout.panel_width, layout.minor, has_depth and minor == 1)
             copy = plan_copy(self.target.copy_engine, buffer_of(value), value.map, major_side, minor_side)
+        if copy and copy.halo:  # taps are shifts along the rows, so they take no room across them
+            width = runs[minor].multiple if copy.halo.taps else layout.minor
+            layout = PanelLayout(copy.halo.rows, width, layout.panel_width, swizzle)
         return Staged(value, runs, minor, layout, copy)
 
     def _result_tile(self, load: Load, tile: Pair) -> Staged | None:
@@ -181,7 +199,7 @@ class ContractionSchedule:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(operand.bytes for operand in self.operands)
+        return sum(operand.bytes for operand in self.operands[bool(self.config.halo_stages) :])
 
     @property
     def staging_bytes(self) -> int:
@@ -192,7 +210,13 @@ class ContractionSchedule:
             )
         results = self.result_piece.bytes * config.store_stages * self.consumer_subgroups if self.result_piece else 0
         epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
-        return self.stage_bytes * config.stages + epilogue + results + BARRIER_BYTES
+        return (
+            self.stage_bytes * config.stages
+            + self.operands[0].bytes * config.halo_stages
+            + epilogue
+            + results
+            + BARRIER_BYTES
+        )
 
     def is_read_in_place(self, operand: Staged) -> bool:
         """A CPU reads an operand where it lies if the register tile's accesses would be contiguous and unmasked."""
@@ -224,9 +248,22 @@ class ContractionSchedule:
         reserved = 0 if self.target.is_cpu else STAGING_ALIGNMENT  # by the driver, for each workgroup
         return (self.target.staging_bytes + reserved) // self.config.occupancy - reserved
 
+    @cached_property
+    def _working_registers(self) -> int:
+        """What the epilogue reads from global memory needs registers for its values, addresses and masks."""
+        depth, staged = set(self.contraction.depth), {tile.value for tile in self.epilogue_tiles}
+        reads = [
+            load
+            for load in scalar.loads(*self.dispatch.values)
+            if depth.isdisjoint(load.symbols) and load not in staged
+        ]
+        return _WORKING_REGISTERS + sum(32 if load.symbols >= set(self.dispatch.loops) else 4 for load in reads)
+
     @property
     def consumer_registers(self) -> int:
-        return math.prod(self.config.workgroup) // (self.consumer_subgroups * self.target.lanes) + _WORKING_REGISTERS
+        return (
+            math.prod(self.config.workgroup) // (self.consumer_subgroups * self.target.lanes) + self._working_registers
+        )
 
     @property
     def registers_at_launch(self) -> int:
@@ -258,8 +295,8 @@ class ContractionSchedule:
         config = self.config
         if config.thread != (1, self.target.float_vector):
             return f"the thread tile must be one vector, (1, {self.target.float_vector})"
-        if (config.stages, config.occupancy, config.cluster, config.padding) != (1, 1, 1, (1, 1, 1)):
-            return "a CPU has one stage, no clusters and no padding"
+        if (config.stages, config.occupancy, config.cluster, *config.padding) != (1,) * 6 or config.patch:
+            return "a CPU has one stage, and no clusters, padding or patches"
         if (needed := math.prod(config.lanes) + config.lanes[1] + 1) > self.target.registers:
             return f"a subgroup tile of {config.subgroup} needs {needed} vector registers, of {self.target.registers}"
         return None
@@ -277,7 +314,11 @@ class ContractionSchedule:
             if (needed := config.subgroup[1] // 2 + _INSTRUCTION_REGISTERS) > self.registers_at_launch:
                 return f"one {matrix.name} needs {needed} registers, and the launch has {self.registers_at_launch}"
             right = self.operands[1]
-            if right.minor_axis == 0 and config.grid[1] > 1 and config.subgroup[1] % right.layout.panel_width:
+            if (
+                right.minor_axis == 0
+                and (config.grid[1] > 1 or right.halo)
+                and config.subgroup[1] % right.layout.panel_width
+            ):
                 return f"teams must start on a panel of {right.layout.panel_width} columns"
         elif (
             config.lanes[0] % _FMA_LANES[0]
@@ -287,8 +328,10 @@ class ContractionSchedule:
         ):
             return f"without a matrix instruction, lanes form a grid of {_FMA_LANES} and store directly"
         if self.consumer_registers > self.register_budgets[1]:
-            accumulators = self.consumer_registers - _WORKING_REGISTERS
-            return f"{accumulators} accumulators + {_WORKING_REGISTERS} exceed {self.register_budgets[1]} registers"
+            accumulators = self.consumer_registers - self._working_registers
+            return (
+                f"{accumulators} accumulators + {self._working_registers} exceed {self.register_budgets[1]} registers"
+            )
         if config.stages < 2:
             return "a slot is released only once the next is in use, so there must be at least 2 stages"
         right = self.operands[1]
@@ -296,4 +339,33 @@ class ContractionSchedule:
             config.cluster != 2 or self.has_lane_copies or right.layout.major % (8 * config.cluster)
         ):
             return "a cluster is 2 workgroups whose operands the copy engine loads, each half of the right one"
+        return self._patch_problem() if config.patch or config.halo_stages else None
+
+    def _patch_problem(self) -> str | None:
+        config, over_depth = self.config, self.contraction.sums_over_pixels
+        image = self.operands[over_depth]
+        if not config.patch or not self.uses_matrix or self.has_lane_copies or not image.halo:
+            return "a patch needs the matrix instruction, and an image whose pixels the copy engine can address"
+        pixels, run = config.reduction if over_depth else config.workgroup[0], image.runs[image.minor_axis]
+        if math.prod(config.patch) != pixels or config.patch[1] % (8 if over_depth or config.patch[0] % 8 == 0 else 64):
+            return f"a patch of {config.patch} must be the tile's {pixels} pixels, in evenly spaced groups of 8"
+        taps = image.halo.taps
+        if (
+            not taps
+            or not run.blocked
+            or taps != set(run.loops[-1 - len(taps) : -1])
+            or trip_count(taps).constant is None
+        ):
+            return "a patch needs filter taps just outside channels that are taken in blocks"
+        if over_depth:
+            width = trip_count(taps).offset * run.multiple
+            if (config.workgroup[1], config.halo_stages, config.cluster, image.layout.panel_width) != (
+                width,
+                0,
+                1,
+                run.multiple,
+            ):
+                return f"the tile must hold one panel of every tap, {width} columns, with no cluster or halo stages"
+        elif config.halo_stages < 1 or run.multiple != config.reduction:
+            return "a patch of results needs halo stages, and channels padded to the reduction step"
         return None

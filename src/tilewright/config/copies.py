@@ -6,21 +6,26 @@ tensor, and each loop that no bound mentions is another:
     x[3584*h + 3584*r + 64*w + 64*s + c - 3648  if 0 <= h + r - 1 < 56 and 0 <= w + s - 1 < 56]
 
 has the axes c, (w + s - 1) and (h + r - 1), and whatever lies outside them is the zero padding. A tile whose long side
-runs over several axes, here the pixels (h, w), is copied in im2col mode.
+runs over several axes, here the pixels (h, w), is copied in im2col mode, once for each tap (r, s). A tile that is a
+rectangle of pixels is copied once, with a halo that holds what all the taps need.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.buffers import Buffer, TensorMap
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, round_up, variable
 from tilewright.indexing.loops import Nest, Run
 from tilewright.indexing.maps import IndexMap
 from tilewright.targets import CopyEngine
+
+_SWIZZLE_ROWS = 8
 
 
 class Side(NamedTuple):
@@ -37,12 +42,24 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Halo:
+    """How a patch of pixels and its margin lie in the rows of a staged tile. A stride makes a box of each phase."""
+
+    rows: int
+    position: Symbol  # of a pixel within the patch
+    row: Index  # of that pixel as a tap sees it, in terms of `position` and the taps
+    taps: frozenset[Symbol]
+    boxes: tuple[tuple[int, tuple[int, ...]], ...]  # each one's first row, and what it adds to the coordinates
+
+
+@dataclass(frozen=True)
 class BulkCopy:
     tensor_map: TensorMap
     major: Run
     minor: Run
     coordinates: tuple[Index, ...]
     window_offsets: tuple[Index, ...]  # in im2col mode
+    halo: Halo | None
 
     def at(self, major: Index, minor: Index) -> dict[Symbol, Index]:
         """The loops' values at the box whose first element is at these positions of its runs."""
@@ -86,9 +103,16 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
     channels, step = _take(axes, minor.run.loops[-1])
     _require(step == 1 and channels.stride is ONE and _ends_in_zeros(minor, channels))
 
-    corners = None
+    corners = halo = None
     offsets: tuple[Index, ...] = ()
-    if not by_pixels:
+    if major.run.patch:
+        _require(not by_pixels)
+        across, down, halo = _patch_axes(axes, major)
+        axes = [channels, across[0], down[0], *_merge_axes(axes, major.run, minor.run)]
+        padding = (1,) * (len(axes) - 3)
+        box, steps = (minor.length, across[1], down[1], *padding), (1, across[2], down[2], *padding)
+        coordinates = tuple(axis.coordinate for axis in axes)
+    elif not by_pixels:
         _require(_stays_in_inner_loop(major))
         rows, step = _take(axes, major.run.loops[-1]) if major.run.loops else (unit, 1)
         _require(not major.run.loops or _ends_in_zeros(major, rows))
@@ -97,7 +121,7 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
         box, steps = (minor.length, major.length * step, *padding), (1, step, *padding)
         coordinates = tuple(axis.coordinate for axis in axes)
     else:
-        _require(major.run.loops and major.run.extent is Run(major.run.loops).extent)
+        _require(major.run.loops and major.run.is_flat)
         axes, coordinates, steps, corners, offsets = _pixel_axes(engine, axes, channels, major, minor, unit)
         box = minor.length, major.length
 
@@ -107,7 +131,7 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
     _require(_starts_aligned(engine, buffer, coordinates[0], minor))
     extents, strides = tuple(axis.extent for axis in axes), tuple(axis.stride for axis in axes)
     tensor_map = TensorMap(buffer, start, extents, strides, box, steps, minor.length * buffer.dtype.bytes, corners)
-    return BulkCopy(tensor_map, major.run, minor.run, coordinates, offsets)
+    return BulkCopy(tensor_map, major.run, minor.run, coordinates, offsets, halo)
 
 
 def _starts_aligned(engine: CopyEngine, buffer: Buffer, coordinate: Index, minor: Side) -> bool:
@@ -117,7 +141,7 @@ def _starts_aligned(engine: CopyEngine, buffer: Buffer, coordinate: Index, minor
 
 def _merge_run(access: IndexMap, side: Side) -> tuple[IndexMap, Side]:
     """Loops that another operand keeps apart may be contiguous in this one."""
-    if side.run.extent is not Run(side.run.loops).extent:
+    if not side.run.is_flat:
         return access, side
     nest = Nest(side.run.loops, [*access.indices, *(bound.position for bound in access.bounds)]).merge_contiguous()
     return access.substitute(nest.values), side._replace(run=Run(tuple(nest.loops)))
@@ -155,7 +179,12 @@ def _find_axes(access: IndexMap) -> tuple[Index, list[Axis]]:
         stride = offset.coefficient(loop) // bound.position.coefficient(loop)
         offset -= stride * bound.position
         _require(offset.variables.isdisjoint(steps) and not bound.extent.variables)
-        axes.append(Axis(bound.position, bound.extent, stride))
+        # Only what the window reaches counts, as the engine wants its corners near the tensor's edges.
+        low, high = bound.position.range or (ZERO, bound.extent)
+        low = low if low.constant is not None and low.is_within(bound.extent) else ZERO
+        end = high + 1 if high.is_within(bound.extent) else bound.extent
+        offset += low * stride
+        axes.append(Axis(bound.position - low, end - low, stride))
     for atom in offset.atoms:
         if atom.variables:
             stride = offset.coefficient(atom)
@@ -179,7 +208,7 @@ def _take(axes: list[Axis], loop: Symbol) -> tuple[Axis, int]:
 
 def _merge_axes(axes: list[Axis], *runs: Run) -> list[Axis]:
     """Join contiguous axes. The outermost loop of a run may overshoot, and only an axis's end can stop it."""
-    overshooting = {run.loops[0] for run in runs if run.loops}
+    overshooting = {run.loops[-1 if run.blocked else 0] for run in runs if run.loops}
     for inner in axes:
         for outer in axes:
             in_range = inner.coordinate.is_within(inner.extent) and overshooting.isdisjoint(inner.coordinate.symbols)
@@ -189,6 +218,44 @@ def _merge_axes(axes: list[Axis], *runs: Run) -> list[Axis]:
                 )
                 return _merge_axes([merged, *(axis for axis in axes if axis not in (inner, outer))], *runs)
     return axes
+
+
+def _patch_axes(others: list[Axis], side: Side) -> tuple[tuple[Axis, int, int], tuple[Axis, int, int], Halo]:
+    """For the inner and the outer loop of a patch, the axis with the box's length and step along it."""
+    run = side.run
+    assert run.patch
+    is_whole = side.length == math.prod(run.patch)
+    pixels = run.patch if is_whole else (-(-side.length // run.strip), min(side.length, run.strip))
+    _require(
+        is_whole
+        or run.strip * run.patch[0] % side.length == 0 == (max(run.strip, side.length) % min(run.strip, side.length))
+    )
+    position = variable("pixel", side.length)
+    within = run.values(position)
+
+    sides, phase_counts, taps = [], [], set[Symbol]()
+    phase = row = ZERO
+    for loop, count in zip(run.loops[-2:], pixels, strict=True):
+        axis, step = _take(others, loop)
+        # The other operand is zero past the end, but a window's pixels there might be infinite.
+        _require(not side.needs_zeros or loop.extent % count is ZERO)
+        shift = axis.coordinate - loop * step
+        _require(shift.range and shift.range[0].constant is not None and shift.range[1].constant is not None)
+        assert shift.range
+        low, reach = shift.range[0], (shift.range[1] - shift.range[0]).offset
+        length = count + reach // step
+        sides.append((axis._replace(coordinate=loop * step + low), length * step, step))
+        phase_counts.append(min(step, reach + 1))
+        phase, row = (
+            phase * phase_counts[-1] + (shift - low) % step,
+            row * length + within[loop] + (shift - low) // step,
+        )
+        taps |= shift.variables
+
+    box_rows = round_up(math.prod(length // step for _, length, step in sides), _SWIZZLE_ROWS).offset
+    phases = itertools.product(*map(range, phase_counts))
+    boxes = tuple((number * box_rows, (0, across, down)) for number, (down, across) in enumerate(phases))
+    return sides[1], sides[0], Halo(box_rows * len(boxes), position, phase * box_rows + row, frozenset(taps), boxes)
 
 
 def _pixel_axes(

@@ -18,12 +18,15 @@ class LoweringConfig:
     subgroup: Pair  # with a matrix instruction, the tile of the team of subgroups that issues it
     thread: Pair  # the vector that a lane holds in one register
     padding: tuple[int, int, int] = (1, 1, 1)  # what the innermost row, column and depth loops are rounded up to
+    patch: Pair | None = None  # a convolution's pixels are tiled in such rectangles, staged once for all taps
     stages: int = 1  # slots in the ring of operand tiles
+    halo_stages: int = 0  # slots for a patch of results' pixels, which stays while each tap's weights pass by
     epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory
     store_stages: int = 0  # slots of each subgroup for results on their way out; with none, lanes store directly
     occupancy: int = 1  # workgroups that share a unit, so that one's epilogue overlaps another's products
     cluster: int = 1  # workgroups, adjacent along the rows, that share their right operand
     splits: int = 1  # workgroups that share one reduction
+    head: int = 0  # cuts the outermost rows here, into whole waves and a rest that is split; each is configured anew
 
     @property
     def grid(self) -> Pair:

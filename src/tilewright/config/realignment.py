@@ -16,13 +16,13 @@ from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_o
 from tilewright.graph import scalar
 from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, Symbol, product, round_up, total, variable
+from tilewright.indexing.expression import ONE, Symbol, product, total, variable
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bound, IndexMap, extents, flat_position, linearize, trip_count
 from tilewright.targets import CopyEngine, Target
 
 _BOX = 64
-_NARROW_ROW_BYTES = 32
+_NARROW_ROW_BYTES = 16
 _TINY_DEPTH, _TINY_TILE = 128, 64 * 64
 
 
@@ -105,7 +105,7 @@ def _plan(
         if loop in operand.symbols and loop not in minor:
             window = next((axis for axis in windows if loop in axis.coordinate.variables), None)
             outer.setdefault(places[window] if window else loop, window or loop)
-    shape = (*extents(outer), round_up(trip_count(minor), engine.alignment_bytes // operand.dtype.bytes))
+    shape = (*extents(outer), engine.padded_row(trip_count(minor), operand.dtype))
     buffer = Buffer(name, operand.dtype, product(shape), Space.GLOBAL)
 
     # The padding is written too, so that the stores are whole vectors.

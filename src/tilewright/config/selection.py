@@ -5,25 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.config.candidates import candidates
 from tilewright.config.contraction import ContractionSchedule
-from tilewright.config.contraction_search import Estimate, candidates
+from tilewright.config.cost import Estimate, Sizes
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.split_tables import PARAMETER_SETS, split_count
-from tilewright.config.sweep import SweepSchedule, choose_sweep_config
+from tilewright.config.sweep import choose_sweep_config
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import can_split
-from tilewright.errors import Error
-from tilewright.indexing.expression import Index, Symbol
-from tilewright.indexing.maps import trip_count
+from tilewright.indexing.expression import Index
+from tilewright.indexing.maps import symbols_of, trip_count
 from tilewright.targets import Target
 
-Schedule = ContractionSchedule | SweepSchedule
 Split = str | int  # "auto", "off", a count, or the name of a parameter set
 
-_PROBES = 1, 12, 64  # every dynamic size is set to each of these in turn
+_PROBES = 64, 12, 1  # every dynamic size is set to each of these in turn
 _TOLERANCE = 1.12  # a config this close to the best also serves the next smaller probe
 
 
@@ -39,29 +38,19 @@ class Variant:
         return tuple(condition for condition in conditions if not condition.is_nonnegative)
 
 
-def schedule_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Schedule:
-    schedule = (ContractionSchedule if dispatch.contraction else SweepSchedule)(dispatch, target, config)
-    if problem := schedule.problem():
-        raise Error(f"{config} cannot be used on {target.name}: {problem}")
-    return schedule
-
-
 def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Variant]:
-    symbols = frozenset().union(
-        *(buffer.size.symbols for buffer in dispatch.parameters), *(x.symbols for x in dispatch.values)
-    )
-    symbols = frozenset(symbol for symbol in symbols if symbol.is_size)
-    probes = [dict.fromkeys(symbols, probe) for probe in reversed(_PROBES)]
+    probes = [_probe(dispatch, size) for size in _PROBES]
     counts = [max(1, int(trip_count(dispatch.loops).evaluate(sizes))) for sizes in probes]
-    legal = functools.cache(lambda is_split: list(candidates(dispatch, target, is_split)))
-
-    splits = _requested_splits(dispatch, split)
+    splits, ranking = _requested_splits(dispatch, split), Ranking(dispatch, target)
     variants: list[Variant] = []
     for position, sizes in enumerate(probes):
         if variants and counts[position] >= counts[position - 1]:
             continue
         if dispatch.contraction:
-            config = _fastest(dispatch, legal, sizes, splits, variants[-1].config if variants else None)
+            cycles = ranking.cycles(sizes, splits, variants[-1].config if variants else None)
+            config = min(cycles, key=cycles.__getitem__)
+            if variants and cycles.get(variants[-1].config, math.inf) <= _TOLERANCE * cycles[config]:
+                continue
         elif variants and (target.is_cpu or position == 1):
             continue
         else:
@@ -74,6 +63,17 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
     return variants
 
 
+def select_for_share(dispatch: Dispatch, target: Target) -> LoweringConfig:
+    """For a part of a reduction, whose results are partial sums however few its shares are."""
+    cycles = dict(Ranking(dispatch, target, patches=False).partial_options(_probe(dispatch, _PROBES[0]), also=[1]))
+    return min(cycles, key=cycles.__getitem__)
+
+
+def _probe(dispatch: Dispatch, size: int) -> Sizes:
+    symbols = symbols_of(buffer.size for buffer in dispatch.parameters).union(*(x.symbols for x in dispatch.values))
+    return {symbol: size for symbol in symbols if symbol.is_size}
+
+
 def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
     """None leaves the choice to the cost model."""
     if split == "off" or not can_split(dispatch):
@@ -83,26 +83,53 @@ def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
     return split_count(dispatch, split) if split in PARAMETER_SETS else None
 
 
-def _fastest(
-    dispatch: Dispatch,
-    legal: Callable[[bool], list[ContractionSchedule]],
-    sizes: Mapping[Symbol, int],
-    requested: int | None,
-    incumbent: LoweringConfig | None,
-) -> LoweringConfig:
-    cycles: dict[LoweringConfig, float] = {}
-    for is_split in (False, True) if requested is None else (requested > 1,):
-        estimates = [Estimate(dispatch, schedule, sizes) for schedule in legal(is_split)]
-        for estimate in estimates:
-            counts = [requested] if requested else estimate.split_counts() if is_split else [1]
-            if (
-                incumbent
-                and dataclasses.replace(incumbent, splits=1) == estimate.config
-                and is_split == (incumbent.splits > 1)
-            ):
-                counts.append(incumbent.splits)
-            cycles |= {dataclasses.replace(estimate.config, splits=count): estimate.cycles(count) for count in counts}
-        if not any(estimate.split_counts() for estimate in estimates):
-            break
-    best = min(cycles, key=cycles.__getitem__)
-    return incumbent if incumbent and cycles.get(incumbent, math.inf) <= _TOLERANCE * cycles[best] else best
+class Ranking:
+    """The estimated cycles of a contraction's configs."""
+
+    def __init__(self, dispatch: Dispatch, target: Target, patches: bool = True) -> None:
+        self.dispatch, self.target = dispatch, target
+
+        @functools.cache
+        def legal(is_split: bool) -> list[ContractionSchedule]:
+            return [x for x in candidates(dispatch, target, is_split) if patches or not x.config.patch]
+
+        self._legal = legal
+
+    def _estimates(self, sizes: Sizes, is_split: bool) -> list[Estimate]:
+        return [Estimate(self.dispatch, schedule, sizes) for schedule in self._legal(is_split)]
+
+    def partial_options(
+        self, sizes: Sizes, also: list[int], only: bool = False
+    ) -> Iterator[tuple[LoweringConfig, float]]:
+        for estimate in self._estimates(sizes, is_split=True):
+            for count in also if only else [*also, *estimate.split_counts()]:
+                yield dataclasses.replace(estimate.config, splits=count), estimate.cycles(count)
+
+    def cycles(
+        self, sizes: Sizes, splits: int | None, incumbent: LoweringConfig | None = None
+    ) -> dict[LoweringConfig, float]:
+        if splits and splits > 1:
+            return dict(self.partial_options(sizes, [splits], only=True))
+        whole = self._estimates(sizes, is_split=False)
+        cycles = {estimate.config: estimate.cycles(1) for estimate in whole}
+        if splits is None and any(estimate.split_counts() for estimate in whole):
+            cycles |= self.partial_options(sizes, [incumbent.splits] if incumbent and incumbent.splits > 1 else [])
+            cycles |= self._head_options(whole, sizes)
+        return cycles
+
+    def _head_options(self, whole: list[Estimate], sizes: Sizes) -> Iterator[tuple[LoweringConfig, float]]:
+        """Where the last wave is mostly empty, do the full waves whole and split only the rest over all units."""
+        assert self.dispatch.contraction
+        rows, units = self.dispatch.contraction.rows, self.target.units
+        if self.target.is_cpu or sizes or not rows:
+            return
+        extent, split = rows[0].extent.offset, {x.config: x for x in self._estimates(sizes, is_split=True)}
+        for estimate in whole:
+            full_tiles = estimate.tiles // units * units
+            row_tiles = estimate.row_tiles * full_tiles // estimate.tiles
+            head = extent * row_tiles * estimate.config.workgroup[0] // estimate.rows
+            if 0 < head < extent and estimate.config in split and not estimate.config.patch:
+                rest, share = split[estimate.config], 1 - head / extent
+                if tails := [rest.cycles(count, share) for count in rest.split_counts(share)]:
+                    first = estimate.cycles(1, row_tiles / estimate.row_tiles - 1e-9)
+                    yield dataclasses.replace(estimate.config, head=head), first + min(tails)

@@ -71,7 +71,7 @@ def simplify_loops(dispatch: Dispatch) -> Dispatch:
     dispatch = dispatch.with_values(lambda value: scalar.rewrite(value, simplify_reduction))
     nest = Nest(dispatch.loops, [*(result.offset for result in dispatch.results), *indices_in(*dispatch.values)])
     nest.split_digits().merge_contiguous()
-    dispatch = _rename(_with_loops(dispatch, tuple(nest.loops), nest.values))
+    dispatch = _rename(dispatch.with_loops(tuple(nest.loops), nest.values))
     if dispatch.contraction:
         return dispatch
     return dispatch.with_values(lambda value: scalar.rewrite(value, _as_plain_reduction))
@@ -93,13 +93,6 @@ def indices_in(*roots: Scalar) -> list[Index]:
     return indices
 
 
-def _with_loops(dispatch: Dispatch, loops: Loops, values: dict[Symbol, Index]) -> Dispatch:
-    results = (
-        Result(r.buffer, r.offset.substitute(values), scalar.substitute(r.value, values)) for r in dispatch.results
-    )
-    return Dispatch(loops, tuple(results), dispatch.split)
-
-
 def _rename(dispatch: Dispatch) -> Dispatch:
     """Name the variables by their order of appearance."""
     names: dict[Symbol, Symbol] = {}
@@ -117,5 +110,5 @@ def _rename(dispatch: Dispatch) -> Dispatch:
         return node
 
     values = renamed("d", dispatch.loops)
-    dispatch = _with_loops(dispatch, tuple(map(names.__getitem__, dispatch.loops)), values)
+    dispatch = dispatch.with_loops(tuple(map(names.__getitem__, dispatch.loops)), values)
     return dispatch.with_values(lambda value: scalar.rewrite(value, rename_bound))

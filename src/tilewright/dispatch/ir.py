@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,9 @@ from tilewright.graph.scalar import Contract, Load, Scalar
 from tilewright.graph.text import format_loops, format_scalar, verify_scalar
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.loops import Loops
-from tilewright.indexing.maps import IndexMap
+from tilewright.indexing.maps import IndexMap, trip_count
+
+_FEW_PRODUCTS = 16  # for each iteration of the longest side; up to here a tile would be nearly all padding
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,12 @@ class Dispatch:
         results = tuple(dataclasses.replace(result, value=transform(result.value)) for result in self.results)
         return dataclasses.replace(self, results=results)
 
+    def with_loops(self, loops: Loops, values: dict[Symbol, Index]) -> Dispatch:
+        results = (
+            Result(x.buffer, x.offset.substitute(values), scalar.substitute(x.value, values)) for x in self.results
+        )
+        return Dispatch(loops, tuple(results), self.split)
+
     def with_contraction(self, node: Scalar) -> Dispatch:
         return self.with_values(lambda value: scalar.replace(value, dict.fromkeys(scalar.reductions(value), node)))
 
@@ -79,6 +88,15 @@ class Contraction:
     @property
     def depth(self) -> Loops:
         return self.node.loops
+
+    @cached_property
+    def has_windows(self) -> bool:
+        return any(len(bound.position.variables) > 1 for load in scalar.loads(self.node) for bound in load.map.bounds)
+
+    @cached_property
+    def sums_over_pixels(self) -> bool:
+        """Whether it is a weight gradient, with the taps of a filter among its columns."""
+        return any(_is_tap(loop, self.node) for loop in self.columns)
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,9 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
     columns = tuple(loop for loop in dispatch.loops if loop in right.symbols - left.symbols)
     free = [loop for loop in dispatch.loops if loop in rows + columns]
     if not free or (not (rows and columns) and free[-1] is not dispatch.loops[-1]):
+        return None
+    small, middle, _ = sorted(trip_count(loops).constant or math.inf for loops in (rows, columns, node.loops))
+    if small * middle <= _FEW_PRODUCTS:
         return None
     if free[-1] in rows:
         left, right, rows, columns = right, left, columns, rows

@@ -68,8 +68,8 @@ def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
         is_right = operand is contraction.right
         free = Run(contraction.columns if is_right else contraction.rows)
         batch = tuple(loop for loop in contraction.batch if loop in operand.symbols)
-        panel, multiple = _arrangement(target, operand, free.extent, is_right)
-        constant, offset = _packed(scalar.substitute(operand, values), call, batch, free, depth, panel, multiple)
+        panel, length = _arrangement(target, operand, free.extent, depth.inner_extent, is_right)
+        constant, offset = _packed(scalar.substitute(operand, values), call, batch, free, depth, panel, length)
         buffer = Buffer("right" if is_right else "left", constant.dtype, constant.size, Space.GLOBAL)
         constants[buffer] = constant
         return read(buffer, offset)
@@ -77,18 +77,18 @@ def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
     return call.with_dispatch(call.dispatch.with_contraction(contraction.node.over(depth.loops, pack)), constants)
 
 
-def _arrangement(target: Target, operand: Scalar, width: Index, is_right: bool) -> tuple[int, int]:
-    """The panel width along the free loops, and the multiple that the innermost depth loop is padded to."""
+def _arrangement(target: Target, operand: Scalar, width: Index, inner: Index, is_right: bool) -> tuple[int, int]:
+    """The panel width along the free loops, and the length that the innermost depth loop is padded to."""
     aligned = target.vector_bytes // operand.dtype.bytes
     if is_right and target.is_cpu:
-        return register_tile(target, width)[1], 1
+        return register_tile(target, width)[1], inner.offset
     if is_right and not target.matrix_for(operand.dtype):
-        return round_up(width, aligned).offset, 1  # fused multiply-adds take vectors along the columns
-    return 1, 1 if target.is_cpu else aligned
+        return round_up(width, aligned).offset, inner.offset  # fused multiply-adds take vectors along the columns
+    return 1, (target.copy_engine.padded_row(inner, operand.dtype) if target.copy_engine else inner).offset
 
 
 def _packed(
-    operand: Scalar, call: Call, batch: Loops, free: Run, depth: Run, panel: int, multiple: int
+    operand: Scalar, call: Call, batch: Loops, free: Run, depth: Run, panel: int, length: int
 ) -> tuple[Constant, Index]:
     """The operand as [batch, panels, depth, panel width], and the offset of each of its elements there."""
     panels, within = variable("panel", ceil_divide(free.extent, panel)), variable("within", panel)
@@ -96,7 +96,7 @@ def _packed(
     body = scalar.masked(scalar.substitute(operand, free.values(position)), free.bounds(position))
     sources = {load.source: interpreter.constant_array(call.arguments[buffer_of(load)]) for load in scalar.loads(body)}
     array = interpreter.evaluate((*batch, panels, *depth.loops, within), body, sources.__getitem__, {})
-    if padding := -depth.inner_extent.offset % multiple:
+    if padding := length - depth.inner_extent.offset:
         array = np.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, padding), (0, 0)])
     across = flat_position(free.loops)
     at = *batch, across // panel, *depth.loops, across % panel

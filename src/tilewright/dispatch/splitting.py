@@ -6,12 +6,16 @@
 Partial results keep the accumulator's type and are combined in a fixed order.
 """
 
+import functools
+from collections.abc import Sequence
+
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.formation import simplify_loops
-from tilewright.dispatch.ir import Dispatch, Result, read
+from tilewright.dispatch.ir import Contraction, Dispatch, Result, read
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Reduce
-from tilewright.indexing.expression import variable
+from tilewright.graph.scalar import Reduce, Reduction
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
+from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import flat_position, trip_count
 
 
@@ -20,11 +24,48 @@ def can_split(dispatch: Dispatch) -> bool:
     return len(nodes) == 1 and (dispatch.contraction is not None or nodes[0].symbols >= set(dispatch.loops))
 
 
-def split_reduction(dispatch: Dispatch, count: int) -> tuple[Dispatch, Dispatch]:
+def split_reduction(dispatch: Dispatch, parts: Sequence[tuple[Reduction, int]]) -> list[Dispatch]:
+    """A dispatch for each part of the reduction, in the given number of shares, and last the one that combines them."""
     (node,) = scalar.reductions(*dispatch.values)
-    share, results = variable("share", count), trip_count(dispatch.loops)
-    partial = Buffer("partial", node.dtype, results * count, Space.GLOBAL)
-    offset = share * results + flat_position(dispatch.loops)
-    total = Reduce(node.combiner, (share,), read(partial, offset))
-    combine = dispatch.with_values(lambda value: scalar.replace(value, {node: total}))
-    return Dispatch(dispatch.loops, (Result(partial, offset, node),), share), simplify_loops(combine)
+    results, every_share = trip_count(dispatch.loops), variable("share", sum(count for _, count in parts))
+    partial = Buffer("partial", node.dtype, results * every_share.extent, Space.GLOBAL)
+    dispatches, first = [], 0
+    for part, count in parts:
+        share = variable("share", count)
+        offset = (first + share) * results + flat_position(dispatch.loops)
+        dispatches.append(Dispatch(dispatch.loops, (Result(partial, offset, part),), share))
+        first += count
+    total = Reduce(node.combiner, (every_share,), read(partial, every_share * results + flat_position(dispatch.loops)))
+    return [*dispatches, simplify_loops(dispatch.with_values(lambda value: scalar.replace(value, {node: total})))]
+
+
+def _narrowed(loops: Loops, ranges: dict[Symbol, tuple[Index, Index]]) -> tuple[Loops, dict[Symbol, Index]]:
+    """Loops of which some cover only a start and a count, and what to put in for those."""
+    shorter = {loop: variable(loop.name, count) for loop, (_, count) in ranges.items()}
+    values = {loop: start + shorter[loop] % count for loop, (start, count) in ranges.items()}
+    return tuple(x for loop in loops if (x := shorter.get(loop, loop)).extent is not ONE), values
+
+
+def peel_borders(contraction: Contraction, patch: tuple[int, int] | None) -> list[Reduction]:
+    """The part of a sum over pixels that whole patches cover, and then the borders that are left."""
+    node = contraction.node
+    if patch is None or not contraction.sums_over_pixels:
+        return [node]
+    down, across = node.loops[-2:]
+    parts: list[Reduction] = []
+    height, width = down.extent // patch[0] * patch[0], across.extent // patch[1] * patch[1]
+    for ranges in (
+        {down: (ZERO, height), across: (ZERO, width)},
+        {down: (ZERO, height), across: (width, across.extent - width)},
+        {down: (height, down.extent - height), across: (ZERO, across.extent)},
+    ):
+        if all(count is not ZERO for _, count in ranges.values()):
+            loops, values = _narrowed(node.loops, ranges)
+            parts.append(node.over(loops, functools.partial(scalar.substitute, values=values)))
+    return parts
+
+
+def cut_loop(dispatch: Dispatch, loop: Symbol, count: int) -> list[Dispatch]:
+    """The first `count` iterations of a parallel loop, and the rest."""
+    ranges = (ZERO, ONE * count), (ONE * count, loop.extent - count)
+    return [dispatch.with_loops(*_narrowed(dispatch.loops, {loop: part})) for part in ranges]

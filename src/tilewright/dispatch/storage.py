@@ -22,10 +22,10 @@ class Storage:
     size: Index
 
     @staticmethod
-    def of(shape: Shape, order: tuple[int, ...], row_multiple: int = 1) -> "Storage":
+    def of(shape: Shape, order: tuple[int, ...], row: Index | None = None) -> "Storage":
         extents = [shape[axis] for axis in order]
-        if extents:
-            extents[-1] = round_up(extents[-1], row_multiple)
+        if row:
+            extents[-1] = row
         strides = dict(zip(order, row_major_strides(extents), strict=True))
         return Storage(order, tuple(strides[axis] for axis in range(len(shape))), product(extents))
 
@@ -35,13 +35,13 @@ def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
     read_order = _contraction_read_orders(tensors)
     storage: dict[Tensor, Storage] = {}
     for tensor in tensors:
-        order, row_multiple = tuple(range(tensor.rank)), 1
+        order, row = tuple(range(tensor.rank)), None
         if isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
             minor = _working_axis(tensor, storage)
             order = (*(axis for axis in read_order.get(tensor, order) if axis != minor), minor)
             if target.copy_engine and (tensor in read_order or _contraction_in(tensor)):
-                row_multiple = target.copy_engine.alignment_bytes // tensor.dtype.bytes
-        storage[tensor] = Storage.of(tensor.shape, order, row_multiple)
+                row = round_up(tensor.shape[minor], target.copy_engine.alignment_bytes // tensor.dtype.bytes)
+        storage[tensor] = Storage.of(tensor.shape, order, row)
     return storage
 
 

@@ -1,8 +1,11 @@
 """Issues the matrix instruction, which reads both operands from staged memory through descriptors.
 
 A descriptor counts in units of 16 bytes: bits 0-13 hold the address, 16-29 the distance between panels (used only when
-the free axis is the contiguous one), 32-45 the distance between groups of eight rows, and 62-63 the swizzle.
+the free axis is the contiguous one), 32-45 the distance between groups of eight rows, and 62-63 the swizzle. The
+swizzle acts on whole addresses, so an operand may start at any row of a tile: a filter tap is only another start.
 """
+
+import itertools
 
 from tilewright.buffers import Buffer
 from tilewright.distribute.vectors import Lane
@@ -24,30 +27,48 @@ def emit_mma(lane: Lane, mma: Mma, placement: dict[Buffer, int]) -> None:
     first_of_team = lane.subgroup // instruction.subgroups * instruction.subgroups
     columns = per_block * layout.count(Level.ELEMENT) * instruction.subgroups * lane.target.lanes // instruction.rows
 
+    column = layout.position(first_of_team, ZERO, 0, ZERO)[1]
+    # One instruction spans several panels only if they are evenly spaced, which the taps of a strided filter are not.
+    width = columns if _panel_distance(mma.right, column, columns) is not None else mma.right.layout.panel_width
+    per_instruction = per_block * width // columns
+
     lane.builder.call("mma_fence", results=registers)
     for depth in range(0, mma.depth, instruction.depth):
-        for first in range(0, len(registers), per_block):
+        for first in range(0, len(registers), per_instruction):
             row, column = layout.position(first_of_team, ZERO, first, ZERO)
-            left, right = (
-                _descriptor(view, at, depth, placement) for view, at in ((mma.left, row), (mma.right, column))
-            )
+            left = _descriptor(mma.left, row, instruction.rows, depth, placement)
+            right = _descriptor(mma.right, column, width, depth, placement)
             lane.builder.call(
                 "mma",
                 left[0],
                 right[0],
-                results=registers[first : first + per_block],
+                results=registers[first : first + per_instruction],
                 high_words=(left[1], right[1]),
                 transposed=(mma.left.minor_axis == 0, mma.right.minor_axis == 0),
-                columns=columns,
+                columns=width,
                 dtype=mma.left.buffer.dtype,
             )
 
 
-def _descriptor(view: View, free: Index, depth: int, placement: dict[Buffer, int]) -> tuple[Index, int]:
+def _units(view: View, free: Index, depth: int) -> Index:
+    return view.layout.unswizzled(*view.at(free, as_index(depth))) * view.buffer.dtype.bytes // _UNIT_BYTES
+
+
+def _panel_distance(view: View, free: Index, count: int) -> int | None:
+    """Between the panels of `count` rows or columns from `free` on, or None if it varies."""
+    starts = [] if view.minor_axis else [_units(view, free + n, 0) for n in range(0, count, view.layout.panel_width)]
+    distance, *others = {(after - before).constant for before, after in itertools.pairwise(starts)} or {1}
+    return None if others or distance is None or distance < 0 else distance
+
+
+def _descriptor(view: View, free: Index, count: int, depth: int, placement: dict[Buffer, int]) -> tuple[Index, int]:
     """The low and the high word."""
-    layout, size = view.layout, view.buffer.dtype.bytes
-    row_bytes = layout.panel_width * size
-    offset = layout.unswizzled(*((free, as_index(depth)) if view.minor_axis else (as_index(depth), free)))
-    address = STAGED_BASE + (placement[view.buffer] + (view.start + offset) * size) // _UNIT_BYTES
-    between_panels = 1 if view.minor_axis else layout.major * row_bytes // _UNIT_BYTES
-    return address + (between_panels << 16), 8 * row_bytes // _UNIT_BYTES | _SWIZZLE_CODES[row_bytes] << 30
+    size, first = view.buffer.dtype.bytes, _units(view, free, depth)
+    between_panels = _panel_distance(view, free, count)
+    between_groups = (
+        (_units(view, free + 8, depth) if view.minor_axis else _units(view, free, depth + 8)) - first
+    ).constant
+    assert between_panels is not None
+    assert between_groups
+    address = STAGED_BASE + (placement[view.buffer] + view.start * size) // _UNIT_BYTES + first
+    return address + (between_panels << 16), between_groups | _SWIZZLE_CODES[view.layout.panel_width * size] << 30

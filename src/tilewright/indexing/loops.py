@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from tilewright.indexing.expression import ONE, ZERO, Binary, Index, Symbol, product, round_up, variable
+from tilewright.indexing.expression import ONE, ZERO, Binary, Index, Symbol, ceil_divide, product, round_up, variable
 from tilewright.indexing.maps import Bound, Bounds, Shape, delinearize, extents, open_bounds
 
 Loops = tuple[Symbol, ...]
@@ -54,22 +55,55 @@ def divisions(indices: Sequence[Index]) -> Iterator[Binary]:
                     yield atom
 
 
+class _Digit(NamedTuple):
+    loop: Symbol
+    radix: Index
+    weight: int
+
+
 @dataclass(frozen=True)
 class Run:
-    """Several loops walked as one axis of a tile, the innermost padded to a multiple.
+    """Several loops walked as one axis of a tile.
 
-    The 3x3 taps and 56 channels of a filter make a run of 504. Padded to 64 it is 576 long, and then no block of 64
-    straddles two taps.
+    The innermost may be padded to a multiple. The 3x3 taps and 56 channels of a filter make a run of 504; padded to 64
+    it is 576 long, and then no block of 64 straddles two taps. If `blocked`, those blocks are the outermost digit, so
+    all taps of the same channels are neighbours.
+
+    With a `patch`, the two innermost loops are walked in rectangles of that size, each in strips of `strip` columns.
     """
 
     loops: Loops
     multiple: int = 1
+    blocked: bool = False
+    patch: tuple[int, int] | None = None
+    strip: int = 1
+
+    @cached_property
+    def _digits(self) -> list[_Digit]:
+        digits = [_Digit(loop, loop.extent, 1) for loop in self.loops]
+        if len(digits) < 2:
+            return digits
+        outer, inner = self.loops[-2:]
+
+        def blocks(loop: Symbol, length: int) -> _Digit:
+            return _Digit(loop, ceil_divide(loop.extent, length), length)
+
+        if self.patch:
+            height, width = self.patch
+            within = (inner, width // self.strip, self.strip), (outer, height, 1), (inner, self.strip, 1)
+            return [
+                *digits[:-2],
+                blocks(outer, height),
+                blocks(inner, width),
+                *(_Digit(x, ONE * n, w) for x, n, w in within),
+            ]
+        if self.blocked:
+            return [blocks(inner, self.multiple), *digits[:-1], _Digit(inner, ONE * self.multiple, 1)]
+        return [*digits[:-1], _Digit(inner, round_up(inner.extent, self.multiple), 1)]
 
     @cached_property
     def shape(self) -> Shape:
-        if len(self.loops) < 2:
-            return extents(self.loops)
-        return (*extents(self.loops[:-1]), round_up(self.loops[-1].extent, self.multiple))
+        return tuple(digit.radix for digit in self._digits)
 
     @cached_property
     def extent(self) -> Index:
@@ -79,12 +113,21 @@ class Run:
     def inner_extent(self) -> Index:
         return self.loops[-1].extent if self.loops else ONE
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it visits the iterations in their own order, with nothing in between."""
+        return self.shape == extents(self.loops)
+
     def values(self, position: Index) -> dict[Symbol, Index]:
-        return dict(zip(self.loops, delinearize(position, self.shape), strict=True))
+        values = dict.fromkeys(self.loops, ZERO)
+        for digit, value in zip(self._digits, delinearize(position, self.shape), strict=True):
+            values[digit.loop] += value * digit.weight
+        return values
 
     def bounds(self, position: Index) -> Bounds:
         """When `position` is an iteration of the loops, and not padding or past the end."""
-        bounds = [Bound(position, self.extent)]
-        if self.loops and self.shape[-1] is not self.inner_extent:
-            bounds.append(Bound(position % self.shape[-1], self.inner_extent))
-        return open_bounds(bounds)
+        padded = [
+            loop for loop in self.loops if product(x.radix for x in self._digits if x.loop is loop) is not loop.extent
+        ]
+        values = self.values(position) if padded else {}
+        return open_bounds([Bound(position, self.extent), *(Bound(values[loop], loop.extent) for loop in padded)])

@@ -13,6 +13,8 @@ from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map
 
+CARVEOUT = 100
+
 
 class Function:
     """A kernel, which the driver compiles from PTX when it is first needed."""
@@ -27,6 +29,9 @@ class Function:
         handle = call(driver.cuModuleGetFunction, module, self.kernel.name.encode())
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(driver.cuFuncSetAttribute, handle, attribute, self.kernel.staged_bytes)
+        # Neighbouring kernels that divide the on-chip memory differently are microseconds apart.
+        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        call(driver.cuFuncSetAttribute, handle, attribute, CARVEOUT)
         return handle
 
 

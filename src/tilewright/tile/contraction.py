@@ -68,7 +68,8 @@ class _Generator:
             "row_tile", ceil_divide(self.rows.extent, height * self.config.cluster) * self.config.cluster
         )
         self.column_tile = variable("column_tile", ceil_divide(self.columns.extent, width))
-        self.step = variable("step", ceil_divide(self.depth.extent, self.config.reduction))
+        self.step = variable("step", ceil_divide(self.depth.extent, self.config.reduction * schedule.taps_per_halo))
+        self.tap = variable("tap", schedule.taps_per_halo)
         self.corner = self.row_tile * height, self.column_tile * width
         self.first_step, self.last_step = grid.share_of(self.step.extent, schedule.dispatch.split)
 
@@ -77,6 +78,7 @@ class _Generator:
         limit = self.target.most_workgroups if self.target.is_cpu else self.target.units * self.config.occupancy
         self.number = grid.workgroup_number(loops, limit, self.config.cluster)
         self.ring = Ring("operands", self.config.stages)
+        self.left_ring = Ring("halo", self.config.halo_stages) if self.config.halo_stages else self.ring
 
     def _tile_order(self) -> tuple[list[Symbol], Symbol, Symbol, Symbol]:
         count = self.column_tile.extent.constant
@@ -125,25 +127,33 @@ class _Generator:
         )
 
     def _operands(self) -> list[Stage]:
-        stages = []
-        for name, operand, corner in zip(("left_tile", "right_tile"), self.schedule.operands, self.corner, strict=True):
-            stages.append(Stage(name, operand, (corner, self.step * self.config.reduction), self.ring, self.target))
-            if not self.schedule.is_read_in_place(operand):
-                self.staged.append(stages[-1].buffer)
+        depth = (self.step * self.tap.extent + self.tap % self.tap.extent) * self.config.reduction
+        parts = ("left_tile", "right_tile"), self.schedule.operands, self.corner, (self.left_ring, self.ring)
+        stages = [
+            Stage(name, x, (corner, depth), ring, self.target) for name, x, corner, ring in zip(*parts, strict=True)
+        ]
+        self.staged += (stage.buffer for stage in stages if not self.schedule.is_read_in_place(stage.staged))
         return stages
 
     def _reduction_loop(self, fill: Block, drain: Block) -> Loop:
-        return Loop(self.step, self.last_step, (Fill(self.ring, fill), Drain(self.ring, drain)), self.first_step)
+        return Loop(
+            self.step, self.last_step, (Fill(self.left_ring, fill), Drain(self.left_ring, drain)), self.first_step
+        )
 
     def _side_by_side(self) -> Block:
         left, right = self._operands()
         accumulator = Fragment("accumulator", DType.FLOAT32, self.schedule.accumulator)
-        depth, cluster = self.config.reduction, self.config.cluster
+        (height, width), depth, cluster = self.config.workgroup, self.config.reduction, self.config.cluster
         if self.schedule.uses_matrix:
-            drain: Statement = Mma(accumulator, left.view, right.view, depth)
+            drain: Statement = Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth)
         else:
             drain = _multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL)
-        fill = (*left.fill(), *right.fill(self.number % cluster, cluster))
+        fill_right = right.fill(self.number % cluster, cluster)
+        if self.left_ring is self.ring:
+            products = self._reduction_loop((*left.fill(), *fill_right), (drain,))
+        else:
+            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), Drain(self.ring, (drain,))))
+            products = self._reduction_loop(left.fill(), (taps,))
 
         ring = Ring("epilogue", self.config.epilogue_stages)
         tiles = [
@@ -157,7 +167,7 @@ class _Generator:
         )
         if tiles:
             epilogue = (Fill(ring, tuple(copy for tile in tiles for copy in tile.fill())), Drain(ring, epilogue))
-        return (Assign(accumulator, _ZERO), self._reduction_loop(fill, (drain,)), *epilogue)
+        return (Assign(accumulator, _ZERO), products, *epilogue)
 
     def _in_turn(self) -> Block:
         (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup
@@ -264,7 +274,11 @@ def _part(block: Block, fills: bool) -> Block:
     kept: list[Statement] = []
     for statement in block:
         if isinstance(statement, Loop):
-            kept.append(dataclasses.replace(statement, body=_part(statement.body, fills)))
+            body = _part(statement.body, fills)
+            kept += [dataclasses.replace(statement, body=body)] if body else []
+        elif isinstance(statement, Drain):
+            body = _part(statement.body, fills)
+            kept += body if fills else [Drain(statement.ring, body)]
         elif isinstance(statement, Let) or isinstance(statement, Fill) == fills:
             kept.append(statement)
     return tuple(kept)

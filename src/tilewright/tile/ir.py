@@ -42,15 +42,17 @@ class Fragment(Scalar):
 
 @dataclass(frozen=True)
 class View:
-    """A matrix in staged memory."""
+    """A matrix in staged memory. The element at `coordinates` is at `place`, as (major, minor), in the layout."""
 
     buffer: Buffer
     start: Index
     layout: PanelLayout
     minor_axis: int
+    coordinates: tuple[Symbol, ...]
+    place: tuple[Index, Index]
 
-    def offset(self, first: Index, second: Index) -> Index:
-        return self.start + self.layout.offset(*((first, second) if self.minor_axis else (second, first)))
+    def at(self, first: Index, second: Index) -> list[Index]:
+        return [index.substitute(dict(zip(self.coordinates, (first, second), strict=True))) for index in self.place]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Either way padding arrives as zeros, so the reduction loop has no branch for it.
 """
 
+import itertools
 import math
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ from tilewright.config.contraction import PRODUCER_SUBGROUPS, Staged
 from tilewright.dispatch.ir import read
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
-from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, minimum, variable
+from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, minimum, total, variable
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound, open_bounds
 from tilewright.targets import Target
@@ -29,7 +30,7 @@ class Stage:
         dtype, layout = staged.value.dtype, staged.layout
         slot_size = staged.bytes // dtype.bytes
         self.buffer = Buffer(name, dtype, as_index(slot_size * ring.slots), Space.STAGED)
-        self.view = View(self.buffer, ring.slot % ring.slots * slot_size, layout, staged.minor_axis)
+        self.start = ring.slot % ring.slots * slot_size
         lengths = self._in_run_order(layout.major, layout.minor)
         self.valid = [
             minimum(length, run.extent - start) for length, run, start in zip(lengths, staged.runs, corner, strict=True)
@@ -43,7 +44,21 @@ class Stage:
         return runs[0].values(self.corner[0] + first) | runs[1].values(self.corner[1] + second)
 
     def read(self, first: Index, second: Index) -> Scalar:
-        return read(self.buffer, self.view.offset(first, second))
+        return read(self.buffer, self._offset(first, second))
+
+    def _place(self, first: Index, second: Index) -> tuple[Index, Index]:
+        major, minor = self._in_run_order(first, second)
+        if halo := self.staged.halo:
+            taps = self._values(first, second) if halo.taps else {}
+            return halo.row.substitute({**taps, halo.position: major}), minor % self.staged.layout.minor
+        return major, minor
+
+    def _offset(self, first: Index, second: Index) -> Index:
+        return self.start + self.staged.layout.offset(*self._place(first, second))
+
+    def view(self, shape: tuple[int, int]) -> View:
+        at = variable("first", shape[0]), variable("second", shape[1])
+        return View(self.buffer, self.start, self.staged.layout, self.staged.minor_axis, at, self._place(*at))
 
     def read_in_place(self, first: Index, second: Index) -> Scalar:
         return scalar.substitute(self.staged.value, self._values(first, second))
@@ -55,14 +70,14 @@ class Stage:
             return (self._fill_by_lanes(),)
         major_corner, minor_corner = self._in_run_order(*self.corner)
         first = rank * (layout.major // shares)
+        boxes = copy.halo.boxes if copy.halo else [(0, ())]
         loads = []
-        for minor in range(0, layout.minor, layout.panel_width):
+        for minor, (row, shifts) in itertools.product(range(0, layout.minor, layout.panel_width), boxes):
             values = copy.at(major_corner + first, minor_corner + minor)
-            coordinates, offsets = (
-                tuple(index.substitute(values) for index in indices)
-                for indices in (copy.coordinates, copy.window_offsets)
-            )
-            destination = self.view.start + layout.unswizzled(first, as_index(minor))
+            shifted = itertools.zip_longest(copy.coordinates, shifts, fillvalue=0)
+            coordinates = tuple(total(pair).substitute(values) for pair in shifted)
+            offsets = tuple(index.substitute(values) for index in copy.window_offsets)
+            destination = self.start + layout.unswizzled(first + row, as_index(minor))
             loads.append(BulkLoad(copy.tensor_map, coordinates, offsets, self.buffer, destination, shares > 1))
         return tuple(loads)
 
@@ -107,6 +122,6 @@ class Stage:
             ]
         value = scalar.masked(self.read_in_place(*position), major_bounds + minor_bounds)
         store = Store(
-            layout, self.buffer, self.view.offset(*position), open_bounds([Bound(major, as_index(panels.major))]), value
+            layout, self.buffer, self._offset(*position), open_bounds([Bound(major, as_index(panels.major))]), value
         )
         return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], (store,)),))

@@ -1,0 +1,39 @@
+"""The kernels of a dispatch under a config. There are several where some workgroups must wait for others."""
+
+from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.lowering import LoweringConfig
+from tilewright.config.selection import select_for_share, select_variants
+from tilewright.config.sweep import SweepSchedule
+from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.splitting import cut_loop, peel_borders, split_reduction
+from tilewright.errors import Error
+from tilewright.graph import scalar
+from tilewright.targets import Target
+
+Schedule = ContractionSchedule | SweepSchedule
+
+
+def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> list[Schedule]:
+    contraction = dispatch.contraction
+    if config.head and contraction:
+        halves = zip(cut_loop(dispatch, contraction.rows[0], config.head), ("off", "auto"), strict=True)
+        return [
+            x
+            for half, split in halves
+            for x in schedules_of(half, target, select_variants(half, target, split)[0].config)
+        ]
+    if config.splits == 1:
+        return [_checked(dispatch, target, config)]
+
+    parts = peel_borders(contraction, config.patch) if contraction else scalar.reductions(*dispatch.values)
+    configs = [config, *(select_for_share(dispatch.with_contraction(border), target) for border in parts[1:])]
+    *partials, combining = split_reduction(dispatch, [(part, x.splits) for part, x in zip(parts, configs, strict=True)])
+    configs.append(select_variants(combining, target, "off")[0].config)
+    return [_checked(part, target, x) for part, x in zip((*partials, combining), configs, strict=True)]
+
+
+def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Schedule:
+    schedule = (ContractionSchedule if dispatch.contraction else SweepSchedule)(dispatch, target, config)
+    if problem := schedule.problem():
+        raise Error(f"{config} cannot be used on {target.name}: {problem}")
+    return schedule
