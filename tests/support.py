@@ -91,7 +91,8 @@ def assert_close(actual, expected, tolerance=None):
         np.testing.assert_array_equal(actual, expected)
         return
     tolerance = TOLERANCES[expected.dtype.name] if tolerance is None else tolerance
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * largest)
 

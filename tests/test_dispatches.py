@@ -3,7 +3,7 @@
 import networks
 import numpy as np
 import pytest
-from support import assert_close, check, integers, model_of, normal
+from support import Builder, check, integers, model_of, normal
 
 import tilewright
 from tilewright.runtime.binding import Binding
@@ -133,9 +133,18 @@ def test_workgroup_counts_follow_the_sizes(where):
 
 
 def test_a_batch_beyond_the_limit_of_a_grid_axis(where):
-    """So many workgroups would take the simulator minutes, so there only the count is checked."""
-    x, y = normal(70_001, 2, 3), normal(70_001, 3, 2)
-    model = tilewright.compile(model_of(lambda b, x, y: b.MatMul(x, y), x, y), **where)
-    assert min(_workgroups(model)) > 1
-    if model.device != "sim":
-        assert_close(model(x, y)[0], x @ y)
+    """So much would take the simulator minutes, so it gets a small batch from the same compile."""
+    b = Builder()
+    proto = b.model(b.MatMul(b.input("x", ["batch", 2, 3]), b.input("y", ["batch", 3, 2])))
+    batch = 7 if where.get("device") == "sim" else 70_001
+    model = check(proto, where, [normal(batch, 2, 3), normal(batch, 3, 2)])
+    assert Binding(model.program, (70_001,)).applies
+
+
+def test_more_than_65535_workgroups(gpu):
+    """The simulator gets only the start of the input."""
+    x = np.resize(np.arange(101, dtype=np.int8), 150_000_001)
+    model = tilewright.compile(model_of(lambda b, x: b.Neg(x), x, dynamic=True), **gpu)
+    assert _workgroups(model, x.size)[0] > 65535
+    x = x[:5000] if model.device == "sim" else x
+    assert np.array_equal(model(x)[0], -x)

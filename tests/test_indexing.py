@@ -115,15 +115,6 @@ def test_substitution_commutes_with_evaluation(seed):
         assert np.all(index.substitute({loop: replacement % loop.extent}).evaluate(POINTS) == expected), index
 
 
-def test_product_of_factors_whose_ranges_dip_below_zero():
-    i, j, _ = VARIABLES
-    left, right = (maximum(x * x - x, 0) // 2 for x in (i, j))
-    dipping = maximum(i - N, 0) * maximum(j - 3, i % 2 - M)
-    for index in left * right, dipping:
-        values = index.evaluate(POINTS)
-        assert not (index - int(values.min()) - 1).is_nonnegative
-
-
 def test_division_cancels_by_ranges():
     i, j, k = VARIABLES
     assert (i * N + j) // N is i

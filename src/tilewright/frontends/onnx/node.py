@@ -46,7 +46,7 @@ class Node:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        declared = onnx.defs.get_schema(self.proto.op_type).attributes
+        declared: Any = onnx.defs.get_schema(self.proto.op_type).attributes
         for given in self.proto.attribute:
             if given.name in declared and given.type != int(wanted := declared[given.name].type):
                 found = onnx.AttributeProto.AttributeType.Name(given.type)
