@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import Index, round_up
 from tilewright.indexing.layout import Digit, Layout, Level
-
-_TOLERATED_PADDING = 1.6
 
 
 @dataclass(frozen=True)
@@ -48,14 +45,6 @@ class CopyEngine:
     largest_step: int
     panel_bytes: tuple[int, ...]  # the swizzled row widths, widest first
     corner_bits: tuple[int, ...]  # of a window's corners and offsets, for 1, 2 and 3 spatial axes
-
-    def padded_row(self, length: Index, dtype: DType) -> Index:
-        """What to pad a row to. It must be aligned, and a copy is faster if its boxes do not straddle cache lines."""
-        if length.constant is not None:
-            for width in self.panel_bytes:
-                if (padded := round_up(length, width // dtype.bytes)).offset <= _TOLERATED_PADDING * length.constant:
-                    return padded
-        return round_up(length, self.alignment_bytes // dtype.bytes)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tilewright.targets import MatrixInstruction, Target
 
 _LINE_BYTES = 128
 _MOST_STAGES = 10
+_COMBINING_BYTES = 6 << 10  # left free, so that the kernel that combines a split can wait on the same unit
 # The fewest operand stages that make each choice of epilogue and store stages worth having.
 _STAGING_PREFERENCES = (4, 2, 4), (4, 2, 2), (3, 2, 2), (3, 1, 2), (3, 0, 2), (3, 0, 1), (2, 0, 1)
 _TEAM_COLUMNS = 16, 32, 48, 64, 96, 128, 144, 160, 192, 224, 256
@@ -166,6 +167,8 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
     epilogue_bytes = sum(tile.bytes for tile in unit.epilogue_tiles)
     store_bytes = unit.result_piece.bytes * unit.consumer_subgroups if unit.result_piece else 0
     room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + store_bytes
+    if schedule.dispatch.split and room > 5 * unit.stage_bytes + 2 * store_bytes + _COMBINING_BYTES:
+        room -= _COMBINING_BYTES
     for least, epilogue_stages, store_stages in _STAGING_PREFERENCES:
         stages = (room - epilogue_stages * epilogue_bytes - store_stages * store_bytes) // unit.stage_bytes
         if stages >= least:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewright.buffers import TensorMap
 from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
@@ -40,10 +42,31 @@ class Staged:
     minor_axis: int
     layout: PanelLayout
     copy: BulkCopy | None  # None if lanes must copy it
+    needs_zeros: bool = False  # past the end of the minor run
 
     @property
     def halo(self) -> Halo | None:
         return self.copy.halo if self.copy else None
+
+    @cached_property
+    def panel_maps(self) -> list[tuple[int, TensorMap]]:
+        """Where each panel starts, and a map whose box takes only the part of it that is used.
+
+        A row that runs past the end of its axis takes the engine several times as long as one that does not.
+        """
+        assert self.copy
+        layout, run, tensor_map = self.layout, self.runs[self.minor_axis], self.copy.tensor_map
+        grain, inner = _ACCESS_BYTES // self.value.dtype.bytes, run.inner_extent.constant
+        tile = variable("tile", ceil_divide(run.extent, layout.minor))
+        maps = []
+        for start in range(0, layout.minor, layout.panel_width):
+            width = min(layout.panel_width, layout.minor - start)
+            first = run.values(tile % tile.extent * layout.minor + start)[run.loops[-1]].constant
+            if inner and first is not None and not self.needs_zeros:
+                width = min(width, -(-(inner - first) // grain) * grain)
+            if width > 0:
+                maps.append((start, dataclasses.replace(tensor_map, box=(width, *tensor_map.box[1:]))))
+        return maps
 
     @property
     def bytes(self) -> int:
@@ -157,10 +180,12 @@ class ContractionSchedule:
             major_side = Side(runs[1 - minor], rows, layout.major, has_depth and minor == 0)
             minor_side = Side(runs[minor], layout.panel_width, layout.minor, has_depth and minor == 1)
             copy = plan_copy(self.target.copy_engine, buffer_of(value), value.map, major_side, minor_side)
+        if copy and has_depth and minor == 0:
+            copy = copy.reaching_into_padding(_ACCESS_BYTES // size)
         if copy and copy.halo:  # taps are shifts along the rows, so they take no room across them
             width = runs[minor].multiple if copy.halo.taps else layout.minor
             layout = PanelLayout(copy.halo.rows, width, layout.panel_width, swizzle)
-        return Staged(value, runs, minor, layout, copy)
+        return Staged(value, runs, minor, layout, copy, needs_zeros=has_depth and minor == 1)
 
     def _result_tile(self, load: Load, tile: Pair) -> Staged | None:
         """A tile over the rows and columns, if its rows can be cut into panels."""

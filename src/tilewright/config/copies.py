@@ -16,13 +16,13 @@ import contextlib
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilewright.buffers import Buffer, TensorMap
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, round_up, variable
 from tilewright.indexing.loops import Nest, Run
-from tilewright.indexing.maps import IndexMap
+from tilewright.indexing.maps import IndexMap, offset_of
 from tilewright.targets import CopyEngine
 
 _SWIZZLE_ROWS = 8
@@ -64,6 +64,13 @@ class BulkCopy:
     def at(self, major: Index, minor: Index) -> dict[Symbol, Index]:
         """The loops' values at the box whose first element is at these positions of its runs."""
         return self.major.values(major) | self.minor.values(minor)
+
+    def reaching_into_padding(self, multiple: int) -> BulkCopy:
+        """With the contiguous axis rounded up over whatever follows it, if the buffer goes on for that long."""
+        old = self.tensor_map
+        extents = round_up(old.extents[0], multiple), *old.extents[1:]
+        last = old.start + offset_of([extent - 1 for extent in extents], old.strides)
+        return replace(self, tensor_map=replace(old, extents=extents)) if last.is_below(old.buffer.size) else self
 
 
 class Axis(NamedTuple):
@@ -152,8 +159,11 @@ def _stays_in_inner_loop(side: Side) -> bool:
 
 
 def _ends_in_zeros(side: Side, axis: Axis) -> bool:
-    """A window goes on after its loop has ended, so only an axis of the loop's own stops the copy there."""
-    return not side.needs_zeros or not axis.is_window or side.never_crosses(side.run.inner_extent)
+    """A window may go on after its loop has ended, and then nothing stops the copy there."""
+    past_the_end = axis.coordinate.substitute({side.run.loops[-1]: side.run.inner_extent})
+    return (
+        not side.needs_zeros or (past_the_end - axis.extent).is_nonnegative or side.never_crosses(side.run.inner_extent)
+    )
 
 
 def axes_of(access: IndexMap) -> tuple[Index, list[Axis]] | None:

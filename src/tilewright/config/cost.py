@@ -1,7 +1,7 @@
 """Estimates the time of a contraction's config, in cycles. Only the ranking matters.
 
 On a GPU a step takes as long as its busiest resource: the matrix unit, the bandwidth of staged memory, or the copy
-engine, which pays for each cache line that a row of a box touches. Tiles add their epilogues, waves round the tiles up,
+engine, which pays by the row and by the box. Tiles add their epilogues, waves round the tiles up,
 and the whole cannot beat the memory's bandwidth.
 """
 
@@ -15,7 +15,7 @@ from tilewright.config.contraction import ContractionSchedule, Staged
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import peel_borders
 from tilewright.graph import scalar
-from tilewright.indexing.expression import ZERO, Index, Symbol
+from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import trip_count
 
 Sizes = Mapping[Symbol, int]
@@ -27,29 +27,30 @@ _LINE_BYTES = 128
 class Weights:
     """In cycles, or as factors. They are a least-squares fit to timings on an H100."""
 
-    staged_write: float = 1.0  # against a read of the same bytes
-    line: float = 2.0
-    further_line: float = 4.0  # when a row is not aligned
-    pixel: float = 0.5  # more for each row in im2col mode
-    box: float = 30
-    multicast: float = 0.6
-    step: float = 20
-    lone_step: float = 100  # a team that has the unit to itself cannot hide its own waits
-    latency: float = 1200
-    sharpness: float = 4.0  # how far the busiest resource hides the others
-    tile: float = 300
-    box_store: float = 0.012  # for each byte of results
-    lane_store: float = 0.03
-    hidden_epilogue: float = 0.4  # what remains of it when two workgroups share a unit
-    chip_line: float = 0.015  # the cache's bandwidth, over all units
-    memory: float = 1.15
+    staged_write: float = 0.73  # against a read of the same bytes
+    row: float = 0.5
+    line: float = 0.5
+    clipped_row: float = 4.5  # more for a row that runs past the end of its axis
+    stepped_row: float = 0.5
+    box: float = 38
+    multicast: float = 0.84
+    step: float = 5
+    lone_step: float = 50  # a team that has the unit to itself cannot hide its own waits
+    latency: float = 1400
+    sharpness: float = 8.0  # how far the busiest resource hides the others
+    tile: float = 90
+    box_store: float = 0.028  # for each byte of results
+    lane_store: float = 0.06
+    hidden_epilogue: float = 0.7  # what remains of it when two workgroups share a unit
+    chip_line: float = 0.017  # the cache's bandwidth, over all units
+    memory: float = 1.2
     memory_sharpness: float = 3.0
-    start: float = 2500
-    first_fill: float = 1.0
-    cluster: float = 1500
-    combine: float = 2500
-    combine_share: float = 10
-    partial_byte: float = 0.0006
+    start: float = 2600
+    first_fill: float = 0.4
+    cluster: float = 2900
+    combine: float = 1800
+    combine_share: float = 8
+    partial_byte: float = 0.0005
 
 
 WEIGHTS = Weights()
@@ -64,33 +65,38 @@ class _Copy:
     """What it takes to stage one tile."""
 
     rows: float = 0
-    further_lines: float = 0
-    pixels: float = 0
+    lines: float = 0
+    clipped_rows: float = 0
+    stepped_rows: float = 0
     boxes: float = 0
     by_lanes: float = 0
 
     @staticmethod
     def of(operand: Staged, sizes: Sizes) -> _Copy:
-        layout, size = operand.layout, operand.value.dtype.bytes
+        layout = operand.layout
         if operand.copy is None:
             return _Copy(by_lanes=1000 + layout.size / 2)
-        tensor_map = operand.copy.tensor_map
-        rows = layout.panels * min(layout.major, layout.major if operand.halo else 2 * tensor_map.box[1])
-        starts = (
-            tensor_map.start,
-            *tensor_map.strides[1:],
-            operand.copy.coordinates[0].substitute(dict.fromkeys(operand.copy.minor.loops[-1:], ZERO)),
+        tensor_map, panels = operand.copy.tensor_map, [(start, x.box[0]) for start, x in operand.panel_maps]
+        rows = layout.major if operand.halo else min(layout.major, 2 * tensor_map.box[1])
+        # Steps of the depth share one tile's clipping, but the workgroup with the last rows or columns has it all.
+        extent, run = int(tensor_map.extents[0].evaluate(sizes)), operand.runs[operand.minor_axis]
+        period = math.inf if run.blocked or len(run.loops) < 2 else max(1, run.shape[-1].evaluate(sizes))
+        last = (extent - 1) // layout.minor * layout.minor
+        clipped = sum((last + start) % period < extent < (last + start) % period + width for start, width in panels)
+        share = layout.minor / (last + layout.minor) if operand.needs_zeros else 1
+        return _Copy(
+            rows=rows * len(panels),
+            lines=rows * sum(width for _, width in panels) * operand.value.dtype.bytes / _LINE_BYTES,
+            clipped_rows=rows * clipped * share,
+            stepped_rows=rows * len(panels) * (max(tensor_map.steps) > 1),
+            boxes=len(panels) * (len(operand.halo.boxes) if operand.halo else 1),
         )
-        grain = math.gcd(
-            _LINE_BYTES, *(start.alignment * size for start in starts), min(layout.minor, layout.panel_width) * size
-        )
-        row_bytes = min(layout.panel_width, int(tensor_map.extents[0].evaluate(sizes))) * size
-        boxes = layout.panels * (len(operand.halo.boxes) if operand.halo else 1)
-        return _Copy(rows, rows * max(0, row_bytes - grain) / _LINE_BYTES, rows if tensor_map.corners else 0, boxes)
 
     def cycles(self, weights: Weights) -> float:
-        requests = self.rows * weights.line + self.further_lines * weights.further_line + self.pixels * weights.pixel
-        return requests + self.boxes * weights.box + self.by_lanes
+        rows = (
+            self.rows * weights.row + self.clipped_rows * weights.clipped_row + self.stepped_rows * weights.stepped_row
+        )
+        return rows + self.lines * weights.line + self.boxes * weights.box + self.by_lanes
 
 
 class Estimate:
@@ -178,7 +184,7 @@ class Estimate:
         storing = self.result_bytes * (weights.box_store if self.has_box_store else weights.lane_store)
         epilogue = weights.tile + (storing + self.epilogue_reads) / math.sqrt(self.teams / 2)
         computing = waves * steps * step + (waves - 1) * epilogue * (weights.hidden_epilogue if together > 1 else 1)
-        lines = (left.rows + left.further_lines) / self.taps + (right.rows + right.further_lines) * shared
+        lines = (left.rows + left.lines) / 2 / self.taps + (right.rows + right.lines) / 2 * shared
         busiest = _busiest(weights.memory_sharpness, computing, moving, tiles * steps * lines * weights.chip_line)
         first_fill = weights.first_fill * (left.cycles(weights) + right.cycles(weights))
         return weights.start + first_fill + busiest + epilogue + weights.cluster * (config.cluster > 1)

@@ -15,13 +15,14 @@ from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_of
 from tilewright.graph import scalar
 from tilewright.graph.ir import Constant, Tensor
-from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, Symbol, product, total, variable
+from tilewright.graph.scalar import Contract, Load, Scalar
+from tilewright.indexing.expression import ONE, Index, Symbol, product, round_up, total, variable
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import Bound, IndexMap, extents, flat_position, linearize, trip_count
+from tilewright.indexing.maps import Bound, Bounds, IndexMap, extents, flat_position, linearize, trip_count
 from tilewright.targets import CopyEngine, Target
 
 _BOX = 64
+_STEP_BYTES = 32
 _NARROW_ROW_BYTES = 16
 _TINY_DEPTH, _TINY_TILE = 128, 64 * 64
 
@@ -41,20 +42,39 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
                 continue  # it will be packed
             if _is_addressable(target.copy_engine, operand, free, contraction.depth):
                 continue
-            if not (plan := _plan(target.copy_engine, f"aligned{side}", operand, free, contraction)):
+            if not (plan := _plan(f"aligned{side}", operand, free, contraction)):
                 continue
-            copy, load = plan
+            copy, load, minor = plan
             key = (copy, *sources.values())
             if key not in copies:
                 copies[key] = Tensor(call.name, load.dtype, load.source.shape)
                 realigned.append(Call(f"{call.name}: aligned operand", copy, {**sources, buffer_of(load): copies[key]}))
-            node = contraction.node.over(
-                contraction.depth, {x: load if x is operand else x for x in contraction.node.children}.__getitem__
-            )
-            dispatch = simplify_loops(call.dispatch.with_contraction(node))
+            dispatch = simplify_loops(call.dispatch.with_contraction(_reading(contraction.node, operand, load, minor)))
             call = call.with_dispatch(dispatch, {buffer_of(load): copies[key]})
         realigned.append(call)
     return realigned
+
+
+def _reading(node: Contract, operand: Scalar, load: Load, minor: Loops) -> Scalar:
+    """The contraction on the copy. A depth runs on over the copy's zeros to a whole step, so that no box is clipped."""
+    loops, values = node.loops, {}
+    bounds: Bounds = ()
+    if minor[-1] in node.loops and trip_count(minor).constant:
+        whole = variable("whole", _row_length(operand, minor))
+        loops, values, bounds = (*loops[: -len(minor)], whole), Run(minor).values(whole), Run(minor).bounds(whole)
+
+    def widened(side: Scalar) -> Scalar:
+        return (
+            scalar.substitute(load, values)
+            if side is operand
+            else scalar.masked(scalar.substitute(side, values), bounds)
+        )
+
+    return node.over(loops, widened)
+
+
+def _row_length(operand: Scalar, minor: Loops) -> Index:
+    return round_up(trip_count(minor), _STEP_BYTES // operand.dtype.bytes)
 
 
 def _is_tiny(dispatch: Dispatch, contraction: Contraction, target: Target) -> bool:
@@ -78,10 +98,8 @@ def _is_narrow(operand: Scalar, loops: Loops) -> bool:
     return len(loops) > 1 and (loops[-1].extent * operand.dtype.bytes).is_below(_NARROW_ROW_BYTES)
 
 
-def _plan(
-    engine: CopyEngine, name: str, operand: Scalar, free: Loops, contraction: Contraction
-) -> tuple[Dispatch, Load] | None:
-    """The dispatch that makes the copy, and the load that reads it."""
+def _plan(name: str, operand: Scalar, free: Loops, contraction: Contraction) -> tuple[Dispatch, Load, Loops] | None:
+    """The dispatch that makes the copy, the load that reads it, and the loops along its rows."""
     load = scalar.without_casts(operand)
     found = axes_of(load.map) if isinstance(load, Load) and not load.lookups else None
     windows = [axis for axis in found[1] if len(axis.coordinate.variables) > 1] if found else []
@@ -105,7 +123,7 @@ def _plan(
         if loop in operand.symbols and loop not in minor:
             window = next((axis for axis in windows if loop in axis.coordinate.variables), None)
             outer.setdefault(places[window] if window else loop, window or loop)
-    shape = (*extents(outer), engine.padded_row(trip_count(minor), operand.dtype))
+    shape = (*extents(outer), _row_length(operand, minor))
     buffer = Buffer(name, operand.dtype, product(shape), Space.GLOBAL)
 
     # The padding is written too, so that the stores are whole vectors.
@@ -113,9 +131,8 @@ def _plan(
     row = scalar.masked(scalar.substitute(value, Run(minor).values(within)), Run(minor).bounds(within))
     copy = simplify_loops(Dispatch((*outer, within), (Result(buffer, linearize((*outer, within), shape), row),)))
     at = (*(axis.coordinate if isinstance(axis, Axis) else axis for axis in outer.values()), flat_position(minor))
-    return copy, Load(
-        buffer, IndexMap((linearize(at, shape),), tuple(Bound(x.coordinate, x.extent) for x in windows)), ()
-    )
+    bounds = tuple(Bound(axis.coordinate, axis.extent) for axis in windows)
+    return copy, Load(buffer, IndexMap((linearize(at, shape),), bounds), ()), minor
 
 
 def _minor_loops(operand: Scalar, free: Loops, depth: Loops, windows: list[Axis]) -> Loops:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from tilewright.config.contraction import smallest_stride
 from tilewright.config.lowering import LoweringConfig
-from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.ir import Dispatch, buffer_of
 from tilewright.dispatch.splitting import can_split
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Reduction
@@ -115,11 +115,13 @@ def choose_sweep_config(
     axis = sweep.vector_axis
     along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
     inner = along[-1].extent.constant if along else 1
+    read = [buffer_of(load) for load in scalar.loads(*sweep.reductions)]
+    widest_over = read if read and not sweep.columns else dispatch.parameters
     if target.is_cpu:
         # Several registers at once hide latency, but a dynamic row may well be short.
         widest = target.float_vector * (1 if inner is None and (axis or len(along) > 1) else 4)
     else:
-        widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in dispatch.parameters))
+        widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in widest_over))
     width = widest
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
         width //= 2
@@ -147,7 +149,7 @@ def choose_sweep_config(
             lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
         else:
             across = min(
-                _power_of_two(min(spare / 2, column_vectors / 8)), _GPU_THREADS // min(8, _power_of_two(row_vectors))
+                _power_of_two(min(spare / 2, column_vectors / 6)), _GPU_THREADS // min(8, _power_of_two(row_vectors))
             )
             down = min(target.lanes, _GPU_THREADS // across)
             lanes = down, target.lanes // down

@@ -13,6 +13,7 @@ from tilewright.indexing.loops import Loops, Nest, Run
 from tilewright.indexing.maps import flat_position, linearize, trip_count
 from tilewright.targets import Target
 
+_MOST_GROWTH = 8  # padding makes a constant larger, but windows over one could make it huge
 _MOST_ROWS = 12  # each row of a register tile may need an address register
 
 
@@ -49,7 +50,7 @@ def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
             or trip_count(contraction.depth).constant is None
         ):
             return False
-        return all(isinstance(source, Constant) for source in sources) and count <= 2 * sum(
+        return all(isinstance(source, Constant) for source in sources) and count <= _MOST_GROWTH * sum(
             x.size.offset for x in sources
         )
 
@@ -84,7 +85,7 @@ def _arrangement(target: Target, operand: Scalar, width: Index, inner: Index, is
         return register_tile(target, width)[1], inner.offset
     if is_right and not target.matrix_for(operand.dtype):
         return round_up(width, aligned).offset, inner.offset  # fused multiply-adds take vectors along the columns
-    return 1, (target.copy_engine.padded_row(inner, operand.dtype) if target.copy_engine else inner).offset
+    return 1, round_up(inner, 1 if target.is_cpu else aligned).offset
 
 
 def _packed(

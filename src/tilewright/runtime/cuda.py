@@ -90,7 +90,10 @@ class CudaExecutable:
 
         @functools.lru_cache(maxsize=_MOST_GRAPHS)
         def replay(binding: Binding) -> Replay:
-            return Replay([Step(x, functions[x.kernel.name], binding, n > 0) for n, x in enumerate(binding.launches)])
+            steps: list[Step] = []
+            for launch in binding.launches:
+                steps.append(Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None))
+            return Replay(steps)
 
         self._replay = replay
 

@@ -41,6 +41,9 @@ class Device:
         self.handle = call(driver.cuDeviceGet, 0)
         self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes, self.registers, self.threads = (
+            self._attribute(f"MAX_{name}_PER_MULTIPROCESSOR") for name in ("SHARED_MEMORY", "REGISTERS", "THREADS")
+        )
         self.name: str = call(driver.cuDeviceGetName, 128, self.handle).split(b"\0")[0].decode()
 
     def _attribute(self, name: str) -> int:

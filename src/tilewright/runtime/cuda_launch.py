@@ -11,9 +11,10 @@ from typing import Any
 
 from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map
+from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device
 
-CARVEOUT = 100
+_MOST_SPREAD = 4  # with more workgroups than this for each unit, crowding hardly matters
+_RESERVED_BYTES = 1024  # of shared memory, for each workgroup
 
 
 class Function:
@@ -27,26 +28,43 @@ class Function:
         module = call(driver.cuModuleLoadData, self.kernel.code + b"\0")
         weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
         handle = call(driver.cuModuleGetFunction, module, self.kernel.name.encode())
-        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call(driver.cuFuncSetAttribute, handle, attribute, self.kernel.staged_bytes)
-        # Neighbouring kernels that divide the on-chip memory differently are microseconds apart.
-        attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-        call(driver.cuFuncSetAttribute, handle, attribute, CARVEOUT)
+        # Neighbouring kernels that divide the on-chip memory differently cannot share a multiprocessor.
+        settings = {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": open_device().shared_bytes - _RESERVED_BYTES,
+            "PREFERRED_SHARED_MEMORY_CARVEOUT": 100,
+        }
+        for name, value in settings.items():
+            call(
+                driver.cuFuncSetAttribute,
+                handle,
+                getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"),
+                value,
+            )
         return handle
+
+    @functools.cached_property
+    def footprint(self) -> list[float]:
+        """The shares of a multiprocessor's shared memory, registers and threads that one workgroup takes."""
+        kernel, device = self.kernel, open_device()
+        registers = call(driver.cuFuncGetAttribute, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, self.handle)
+        shared = (kernel.staged_bytes + _RESERVED_BYTES) / device.shared_bytes
+        return [shared, -(-registers // 8) * 8 * kernel.threads / device.registers, kernel.threads / device.threads]
 
 
 class Step:
     """One launch at given sizes, with the arguments that it was last given."""
 
-    def __init__(self, launch: Launch, function: Function, binding: Binding, follows_another: bool) -> None:
+    def __init__(self, launch: Launch, function: Function, binding: Binding, previous: Step | None) -> None:
         self.launch_record, self.function, self.binding = launch, function.handle, binding
         kernel = launch.kernel
         self.config = driver.CUlaunchConfig()
         self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = binding(kernel.workgroup_count), 1, 1
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = kernel.threads, 1, 1
-        self.config.sharedMemBytes = kernel.staged_bytes
+        self.footprint = function.footprint
+        self.per_unit = -(-binding(kernel.workgroup_count) // open_device().multiprocessors)
+        self.config.sharedMemBytes = max(kernel.staged_bytes, self._spreading_bytes(previous))
         attributes = []
-        if follows_another:  # the first kernel must wait for whatever the caller put on the stream
+        if previous:  # the first kernel must wait for whatever the caller put on the stream
             attributes.append(attribute := driver.CUlaunchAttribute())
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
@@ -59,6 +77,18 @@ class Step:
         self.addresses: list[int] = []
         self._fields: list[ctypes.Array[ctypes.c_char]] = []
         self._pointers = (ctypes.c_void_p * 0)()
+
+    def _spreading_bytes(self, previous: Step | None) -> int:
+        """Shared memory to ask for only so that the workgroups spread over the chip.
+
+        Workgroups that cannot wait beside the kernel before them would crowd onto the first units that it leaves.
+        """
+        if previous is None or self.per_unit > _MOST_SPREAD:
+            return 0
+        shares = zip(previous.footprint, self.footprint, strict=True)
+        if all(theirs * previous.per_unit + ours * self.per_unit <= 1 for theirs, ours in shares):
+            return 0
+        return open_device().shared_bytes // (self.per_unit + 1)
 
     def bind(self, table: Sequence[int]) -> None:
         kernel, addresses = self.launch_record.kernel, [table[position] for position in self.launch_record.arguments]

@@ -29,7 +29,8 @@ def box_elements(tensor_map: TensorMap, value: Callable[[Index], int], operands:
     size, rank, start = tensor_map.buffer.dtype.bytes, len(extents), value(tensor_map.start)
     _require(rank <= 5 and strides[0] == 1 and max(tensor_map.steps) <= 8, f"{tensor_map} cannot be encoded")
     _require(
-        all(x * size % 16 == 0 for x in (start, operands[0], *strides[1:])), f"{tensor_map} is not 16-byte aligned"
+        all(x * size % 16 == 0 for x in (start, operands[0], tensor_map.box[0], *strides[1:])),
+        f"{tensor_map} is not 16-byte aligned",
     )
     _require(
         tensor_map.box[0] * size <= tensor_map.swizzle_bytes, f"the rows of {tensor_map} are wider than its swizzle"
@@ -79,7 +80,9 @@ def _pixel_coordinates(
 
 def box_addresses(tensor_map: TensorMap, start: int, count: int) -> Array:
     _require(start % 128 == 0, "a bulk copy's staged address must be 128-byte aligned")
-    return swizzled(start + np.arange(count) * tensor_map.buffer.dtype.bytes, tensor_map.swizzle_bytes)
+    rows, columns = np.divmod(np.arange(count), tensor_map.box[0])  # a narrow row still takes the swizzle's width
+    offsets = rows * tensor_map.swizzle_bytes + columns * tensor_map.buffer.dtype.bytes
+    return swizzled(start + offsets, tensor_map.swizzle_bytes)
 
 
 def operand_addresses(descriptor: int, free: Array, transposed: bool) -> Array:

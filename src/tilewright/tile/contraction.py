@@ -136,9 +136,10 @@ class _Generator:
         return stages
 
     def _reduction_loop(self, fill: Block, drain: Block) -> Loop:
-        return Loop(
-            self.step, self.last_step, (Fill(self.left_ring, fill), Drain(self.left_ring, drain)), self.first_step
-        )
+        body, split = (Fill(self.left_ring, fill), Drain(self.left_ring, drain)), self.schedule.dispatch.split
+        if split and not self.target.is_cpu:  # shares that advance together find each other's halos and pages in cache
+            return Loop(self.step, self.step.extent, body, split, split.extent)
+        return Loop(self.step, self.last_step, body, self.first_step)
 
     def _side_by_side(self) -> Block:
         left, right = self._operands()

@@ -72,13 +72,13 @@ class Stage:
         first = rank * (layout.major // shares)
         boxes = copy.halo.boxes if copy.halo else [(0, ())]
         loads = []
-        for minor, (row, shifts) in itertools.product(range(0, layout.minor, layout.panel_width), boxes):
+        for (minor, tensor_map), (row, shifts) in itertools.product(self.staged.panel_maps, boxes):
             values = copy.at(major_corner + first, minor_corner + minor)
             shifted = itertools.zip_longest(copy.coordinates, shifts, fillvalue=0)
             coordinates = tuple(total(pair).substitute(values) for pair in shifted)
             offsets = tuple(index.substitute(values) for index in copy.window_offsets)
             destination = self.start + layout.unswizzled(first + row, as_index(minor))
-            loads.append(BulkLoad(copy.tensor_map, coordinates, offsets, self.buffer, destination, shares > 1))
+            loads.append(BulkLoad(tensor_map, coordinates, offsets, self.buffer, destination, shares > 1))
         return tuple(loads)
 
     def _lane_layout(self) -> Layout:

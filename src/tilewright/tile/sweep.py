@@ -10,7 +10,7 @@ from tilewright.indexing.maps import Bounds
 from tilewright.tile import grid
 from tilewright.tile.ir import Assign, Block, Combine, Fragment, Loop, Role, Statement, Store, Workgroup
 
-_UNROLL = 4  # loads of several steps in flight, on a GPU
+_UNROLL = 9  # loads of several steps in flight, on a GPU
 
 
 def tile_sweep(schedule: SweepSchedule) -> Workgroup:
@@ -32,7 +32,13 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
 
     def repeat(step: Symbol, *body: Statement, split: Symbol | None = None) -> Loop:
         start, stop = grid.share_of(step.extent, split)
-        return Loop(step, stop, body, start, unroll=1 if target.is_cpu else _UNROLL)
+        return Loop(
+            step,
+            stop,
+            body,
+            start,
+            unroll=1 if target.is_cpu else min(_UNROLL, (stop - start).constant or _UNROLL // 2),
+        )
 
     body: list[Statement] = []
     for node in schedule.sweep.reductions:
