@@ -105,6 +105,11 @@ def test_a_halo_does_not_spread_an_infinite_pixel_to_taps_that_miss_it(force, gp
     np.testing.assert_array_equal(np.isfinite(model(**inputs)[0].astype(np.float32)), expected)
 
 
+def test_a_last_band_of_tiles_may_be_narrower(force, gpu):
+    force(lambda configs: next(x for x in configs if x.workgroup == (64, 16)))
+    check_product(130, 16 * 17, 24, **gpu)
+
+
 def test_the_rows_after_the_full_waves_can_be_a_kernel_of_their_own(force, gpu):
     force(lambda configs: dataclasses.replace(configs[0], head=256))
     assert len(check_product(300, 40, 520, beta=1, **gpu).program.launches) >= 2

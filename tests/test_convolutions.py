@@ -39,6 +39,10 @@ def test_the_copy_engine_serves_awkward_channel_counts(channels, filters, groups
     assert max(len(kernel.tensor_maps) for kernel in model.program.kernels) >= 2
 
 
+def test_phases_that_are_contiguous_in_the_filter_are_copied_whole(where):
+    check_convolution(1, 8, 8, [(6, 2, 0, 2, 1)] * 2, channels_last=False, **where)
+
+
 def test_an_infinite_gradient_reaches_only_the_pixels_under_its_window(where):
     layouts = "-I NHWC -f NHWC -O NHWC"
     model = tilewright.compile(f"convbfp16 -n 1 -c 16 -k 16 -H 9 -W 9 -u 2 -v 2 -p 1 -q 1 -F 2 {layouts}", **where)

@@ -7,6 +7,7 @@ from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import schedules_of
 from tilewright.config.selection import Split, Variant, select_variants
+from tilewright.config.transposition import transpose_filters
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
@@ -41,7 +42,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     if options.operand_type:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
     calls = trace("dispatches", CALLS, form_dispatches(graph, choose_storage(graph, target)))
-    calls = trace("realigned", CALLS, realign_operands(calls, target))
+    calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 
     with Linker(target, options.simulated, trace) as linker:

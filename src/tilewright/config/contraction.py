@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,7 +56,7 @@ class Staged:
         A row that runs past the end of its axis takes the engine several times as long as one that does not.
         """
         assert self.copy
-        layout, run, tensor_map = self.layout, self.runs[self.minor_axis], self.copy.tensor_map
+        layout, run, tensor_map = self.layout, self.copy.minor, self.copy.tensor_map
         grain, inner = _ACCESS_BYTES // self.value.dtype.bytes, run.inner_extent.constant
         tile = variable("tile", ceil_divide(run.extent, layout.minor))
         maps = []
@@ -73,6 +74,7 @@ class Staged:
         return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
 
 
+@functools.lru_cache(maxsize=256)
 def smallest_stride(value: Scalar, loops: Loops) -> float:
     """How far apart neighbouring iterations of the innermost loop read."""
     strides = (

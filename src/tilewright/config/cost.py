@@ -27,30 +27,32 @@ _LINE_BYTES = 128
 class Weights:
     """In cycles, or as factors. They are a least-squares fit to timings on an H100."""
 
-    staged_write: float = 0.73  # against a read of the same bytes
-    row: float = 0.5
-    line: float = 0.5
-    clipped_row: float = 4.5  # more for a row that runs past the end of its axis
-    stepped_row: float = 0.5
-    box: float = 38
-    multicast: float = 0.84
-    step: float = 5
-    lone_step: float = 50  # a team that has the unit to itself cannot hide its own waits
-    latency: float = 1400
-    sharpness: float = 8.0  # how far the busiest resource hides the others
-    tile: float = 90
-    box_store: float = 0.028  # for each byte of results
-    lane_store: float = 0.06
-    hidden_epilogue: float = 0.7  # what remains of it when two workgroups share a unit
-    chip_line: float = 0.017  # the cache's bandwidth, over all units
+    staged_write: float = 0.36  # against a read of the same bytes
+    clipped_row: float = 2.6  # more for a row that runs past the end of its axis
+    stepped_row: float = 0.69
+    straddle: float = 0.17
+    box: float = 83
+    step: float = 43
+    lone_step: float = 72  # a team that has the unit to itself cannot hide its own waits
+    refill: float = 1
+    holding: float = 2.5
+    narrow_read: float = 3.2  # more for reading the narrowest panels, whose swizzle leaves bank conflicts
+    latency: float = 880
+    tile: float = 68
+    stored_byte: float = 0.014
+    box_row: float = 1.2  # for each row of a piece of results
+    lane_row: float = 2.3
+    chip_row: float = 0.011  # the cache's bandwidth, over all units
+    chip_line: float = 0.0012
+    chip_straddle: float = 0.021
+    chip_power: float = 0.017  # traffic that is hidden still costs power, and so clock speed
     memory: float = 1.2
-    memory_sharpness: float = 3.0
-    start: float = 2600
-    first_fill: float = 0.4
-    cluster: float = 2900
-    combine: float = 1800
-    combine_share: float = 8
-    partial_byte: float = 0.0005
+    memory_sharpness: float = 2.8
+    start: float = 2800
+    cluster: float = 3600
+    combine: float = 1200
+    combine_share: float = 1.5
+    partial_byte: float = 0.00054
 
 
 WEIGHTS = Weights()
@@ -68,6 +70,7 @@ class _Copy:
     lines: float = 0
     clipped_rows: float = 0
     stepped_rows: float = 0
+    straddles: float = 0  # how often a row lies across two cache lines
     boxes: float = 0
     by_lanes: float = 0
 
@@ -79,24 +82,28 @@ class _Copy:
         tensor_map, panels = operand.copy.tensor_map, [(start, x.box[0]) for start, x in operand.panel_maps]
         rows = layout.major if operand.halo else min(layout.major, 2 * tensor_map.box[1])
         # Steps of the depth share one tile's clipping, but the workgroup with the last rows or columns has it all.
-        extent, run = int(tensor_map.extents[0].evaluate(sizes)), operand.runs[operand.minor_axis]
+        extent, run = int(tensor_map.extents[0].evaluate(sizes)), operand.copy.minor
         period = math.inf if run.blocked or len(run.loops) < 2 else max(1, run.shape[-1].evaluate(sizes))
         last = (extent - 1) // layout.minor * layout.minor
         clipped = sum((last + start) % period < extent < (last + start) % period + width for start, width in panels)
         share = layout.minor / (last + layout.minor) if operand.needs_zeros else 1
+        size = operand.value.dtype.bytes
+        grain = math.gcd(_LINE_BYTES, *(step.alignment * size for step in (*tensor_map.strides[1:], run.inner_extent)))
         return _Copy(
             rows=rows * len(panels),
-            lines=rows * sum(width for _, width in panels) * operand.value.dtype.bytes / _LINE_BYTES,
+            lines=rows * sum(width for _, width in panels) * size / _LINE_BYTES,
             clipped_rows=rows * clipped * share,
             stepped_rows=rows * len(panels) * (max(tensor_map.steps) > 1),
+            straddles=rows * sum(max(0, width * size - grain) for _, width in panels) / _LINE_BYTES,
             boxes=len(panels) * (len(operand.halo.boxes) if operand.halo else 1),
         )
 
+    def chip_cycles(self, weights: Weights) -> float:
+        return self.rows * weights.chip_row + self.lines * weights.chip_line + self.straddles * weights.chip_straddle
+
     def cycles(self, weights: Weights) -> float:
-        rows = (
-            self.rows * weights.row + self.clipped_rows * weights.clipped_row + self.stepped_rows * weights.stepped_row
-        )
-        return rows + self.lines * weights.line + self.boxes * weights.box + self.by_lanes
+        rows = self.clipped_rows * weights.clipped_row + self.stepped_rows * weights.stepped_row
+        return rows + self.straddles * weights.straddle + self.boxes * weights.box + self.by_lanes
 
 
 class Estimate:
@@ -121,7 +128,10 @@ class Estimate:
         self.copies = [_Copy.of(operand, sizes) for operand in schedule.operands]
         self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes
         self.result_bytes = height * width * schedule.dispatch.results[0].buffer.dtype.bytes
-        self.has_box_store = bool(schedule.result_piece and schedule.result_piece.copy)
+        piece = schedule.result_piece
+        self.result_rows = height * width / (piece.layout.panel_width if piece else 8)
+        self.narrow_operands = [x.layout.panel_width * x.value.dtype.bytes == 32 for x in schedule.operands]
+        self.has_box_store = bool(piece and piece.copy)
         self.teams = schedule.consumer_subgroups // 4
         self.instruction = self.target.matrix_for(schedule.contraction.left.dtype)
         tiles_read = [x for x in scalar.loads(*schedule.dispatch.values) if x.symbols >= set(dispatch.loops)]
@@ -161,33 +171,35 @@ class Estimate:
         (height, width), depth = config.workgroup, config.reduction
         arithmetic = height * width * depth / (self.instruction or target).products_per_cycle
         if self.instruction:
-            reading = (
-                height
-                // self.instruction.rows
-                * config.grid[1]
-                * (self.instruction.rows + config.subgroup[1])
-                * depth
-                * 2
+            sides = zip((self.instruction.rows, config.subgroup[1]), self.narrow_operands, strict=True)
+            per_instruction = (
+                sum(count * (1 + weights.narrow_read * is_narrow) for count, is_narrow in sides) * depth * 2
             )
+            reading = height // self.instruction.rows * config.grid[1] * per_instruction
         else:
             arithmetic, reading = arithmetic * (1 + 6 / config.subgroup[0] + 6 / config.subgroup[1]), 0
         left, right = self.copies
-        shared = weights.multicast if config.cluster > 1 else 1
-        copying = left.cycles(weights) / self.taps + right.cycles(weights) * shared
+        copying = left.cycles(weights) / self.taps + right.cycles(weights)
         staging = (reading + weights.staged_write * self.staged_bytes) / _LINE_BYTES
 
         waves = -(-tiles // target.units)
         together = min(waves, config.occupancy)
         waiting = weights.lone_step if self.teams * together == 1 else weights.step
-        starving = weights.latency / (config.stages - 1) / together
-        step = _busiest(weights.sharpness, max(arithmetic, reading / _LINE_BYTES) + waiting, staging, copying, starving)
-        storing = self.result_bytes * (weights.box_store if self.has_box_store else weights.lane_store)
+        # A slot goes round: it is filled, waits for its data, is read, and is held for one more step.
+        starving = (
+            (weights.latency + weights.refill * copying + weights.holding * arithmetic * together)
+            / config.stages
+            / together
+        )
+        step = max(max(arithmetic, reading / _LINE_BYTES) + waiting, staging, copying, starving)
+        storing = self.result_bytes * weights.stored_byte + self.result_rows * (
+            weights.box_row if self.has_box_store else weights.lane_row
+        )
         epilogue = weights.tile + (storing + self.epilogue_reads) / math.sqrt(self.teams / 2)
-        computing = waves * steps * step + (waves - 1) * epilogue * (weights.hidden_epilogue if together > 1 else 1)
-        lines = (left.rows + left.lines) / 2 / self.taps + (right.rows + right.lines) / 2 * shared
-        busiest = _busiest(weights.memory_sharpness, computing, moving, tiles * steps * lines * weights.chip_line)
-        first_fill = weights.first_fill * (left.cycles(weights) + right.cycles(weights))
-        return weights.start + first_fill + busiest + epilogue + weights.cluster * (config.cluster > 1)
+        computing = waves * steps * step + (waves - 1) * epilogue
+        fetching = tiles * steps * (left.chip_cycles(weights) / self.taps + right.chip_cycles(weights) / config.cluster)
+        busiest = _busiest(weights.memory_sharpness, computing, moving, fetching) + weights.chip_power * fetching
+        return weights.start + busiest + epilogue + weights.cluster * (config.cluster > 1)
 
     def split_counts(self, share: float = 1) -> list[int]:
         """The counts worth comparing: those that just fill a whole number of waves, or part of one."""

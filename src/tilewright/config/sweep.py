@@ -40,7 +40,11 @@ class Sweep:
     def rows(self) -> Loops:
         if not self.reductions:
             return self.dispatch.loops
-        return tuple(loop for loop in self.dispatch.loops if any(loop in node.symbols for node in self.reductions))
+        rows = [loop for loop in self.dispatch.loops if any(loop in node.symbols for node in self.reductions)]
+        if len(rows) == len(self.dispatch.loops):  # it reads far more than it writes, so its reads decide the order
+            full = [load for load in scalar.loads(*self.reductions) if load.symbols >= set(rows)]
+            rows.sort(key=lambda loop: any(smallest_stride(load, (loop,)) == 1 for load in full))
+        return tuple(rows)
 
     @property
     def columns(self) -> Loops:

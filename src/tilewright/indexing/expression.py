@@ -30,6 +30,7 @@ Range: TypeAlias = "tuple[Index, Index] | None"
 Substitution: TypeAlias = "Mapping[Symbol, Index]"
 
 _serial_numbers = itertools.count()
+_remembered = functools.lru_cache(maxsize=1 << 15)  # ranking configs asks the same questions again and again
 
 
 class Index(metaclass=Interned):
@@ -56,14 +57,10 @@ class Index(metaclass=Interned):
         return math.gcd(*(coefficient for _, coefficient in self.terms))
 
     def __add__(self, other: IndexLike) -> Index:
-        return _collect(self.terms + as_index(other).terms)
+        return _add(self, other)
 
     def __mul__(self, other: IndexLike) -> Index:
-        return _collect(
-            (_ordered(left + right) if left and right else left + right, a * b)
-            for left, a in self.terms
-            for right, b in as_index(other).terms
-        )
+        return _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -87,6 +84,7 @@ class Index(metaclass=Interned):
         """What multiplies `atom` in the terms that have it as a factor."""
         return _collect((rest, c) for monomial, c in self.terms if (rest := _without(monomial, (atom,))) is not None)
 
+    @_remembered
     def stride(self, variable: Symbol) -> Index | None:
         """The step per unit of `variable`, or None if the step is not the same everywhere."""
         step = self.coefficient(variable)
@@ -330,6 +328,17 @@ def recombine(index: Index) -> Index:
     return index
 
 
+@_remembered
+def _add(left: Index, right: IndexLike) -> Index:
+    return _collect(left.terms + as_index(right).terms)
+
+
+@_remembered
+def _multiply(left: Index, right: IndexLike) -> Index:
+    pairs = itertools.product(left.terms, as_index(right).terms)
+    return _collect((_ordered(x + y) if x and y else x + y, a * b) for (x, a), (y, b) in pairs)
+
+
 def _ordered(monomial: Monomial) -> Monomial:
     return tuple(sorted(monomial, key=lambda atom: atom.order))
 
@@ -385,7 +394,7 @@ def _factors(value: Index, divisor: Index) -> Iterator[Index]:
             yield factor
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@_remembered
 def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
     if divisor in (ZERO, ONE):
         return value, ZERO

@@ -24,7 +24,7 @@ from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
-from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, variable
+from tilewright.indexing.expression import ZERO, Index, as_index, ceil_divide, variable
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound
 from tilewright.tile import grid
@@ -47,7 +47,6 @@ from tilewright.tile.ir import (
 )
 from tilewright.tile.staging import Stage
 
-_WIDEST_BAND = 12  # column tiles that run side by side, so that the tiles in flight share operands in cache
 _FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
 _ZERO = scalar.literal(0, DType.FLOAT32)
 
@@ -73,31 +72,20 @@ class _Generator:
         self.corner = self.row_tile * height, self.column_tile * width
         self.first_step, self.last_step = grid.share_of(self.step.extent, schedule.dispatch.split)
 
-        loops, self.row_group, self.band, self.band_column = self._tile_order()
-        self.tile_loops = loops
+        split, row_groups = schedule.dispatch.split, self.row_tile.extent // self.config.cluster
+        self.place = variable("place", row_groups * self.column_tile.extent)
+        self.tile_loops = [*([split] if split else []), *schedule.contraction.batch, self.place]
         limit = self.target.most_workgroups if self.target.is_cpu else self.target.units * self.config.occupancy
-        self.number = grid.workgroup_number(loops, limit, self.config.cluster)
+        self.number = grid.workgroup_number(self.tile_loops, limit, self.config.cluster)
         self.ring = Ring("operands", self.config.stages)
         self.left_ring = Ring("halo", self.config.halo_stages) if self.config.halo_stages else self.ring
 
-    def _tile_order(self) -> tuple[list[Symbol], Symbol, Symbol, Symbol]:
-        count = self.column_tile.extent.constant
-        band_width = max(n for n in range(1, _WIDEST_BAND + 1) if count % n == 0) if count else 1
-        row_group = variable("row_group", self.row_tile.extent // self.config.cluster)
-        band, band_column = variable("band", self.column_tile.extent // band_width), variable("band_column", band_width)
-        split = self.schedule.dispatch.split
-        return (
-            [*([split] if split else []), *self.schedule.contraction.batch, band, row_group, band_column],
-            row_group,
-            band,
-            band_column,
-        )
-
     def workgroup(self) -> Workgroup:
         cluster = self.config.cluster
+        row_group, column_tile = grid.in_bands(self.place, self.row_tile.extent // cluster, self.column_tile.extent)
         body: Block = (
-            Let(self.row_tile, self.row_group * cluster + self.number % cluster),
-            Let(self.column_tile, self.band * self.band_column.extent + self.band_column),
+            Let(self.row_tile, row_group * cluster + self.number % cluster),
+            Let(self.column_tile, column_tile),
             *(self._in_turn() if self.target.is_cpu else self._side_by_side()),
         )
         body = grid.over_tiles(self.tile_loops, self.number, body, cluster)

@@ -6,9 +6,11 @@ So no limit on a grid's y or z can be met, and a persistent kernel is just one w
 
 from collections.abc import Sequence
 
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, minimum, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, maximum, minimum, variable
 from tilewright.indexing.maps import trip_count, unflatten
 from tilewright.tile.ir import Block, Let, Loop
+
+_BAND = 8  # column tiles
 
 
 def workgroup_number(loops: Sequence[Symbol], limit: int, cluster: int = 1) -> Symbol:
@@ -26,6 +28,19 @@ def over_tiles(loops: Sequence[Symbol], number: Symbol, body: Block, cluster: in
 
 def bind(loops: Sequence[Symbol], flat: Index) -> Block:
     return tuple(Let(loop, ZERO if loop.extent is ONE else value) for loop, value in unflatten(loops, flat).items())
+
+
+def in_bands(place: Index, rows: Index, columns: Index) -> tuple[Index, Index]:
+    """The row and column of a tile. In narrow bands, the tiles in flight share their operands in cache."""
+    width = _BAND
+    if count := columns.constant:
+        width = -(-count // max(1, round(count / _BAND)))
+    band, within = place // (rows * width), place % (rows * width)
+    if (last_width := columns % width) is ZERO:
+        return within // width, band * width + within % width
+    is_last = minimum(maximum(band - columns // width + 1, 0), 1)
+    row = within // width + is_last * (within // last_width - within // width)
+    return row, band * width + within % width + is_last * (within % last_width - within % width)
 
 
 def share_of(steps: Index, split: Symbol | None) -> tuple[Index, Index]:

@@ -3,7 +3,7 @@
 from tilewright.arithmetic import identity_of
 from tilewright.config.sweep import SweepSchedule
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Scalar
+from tilewright.graph.scalar import Apply, Scalar
 from tilewright.indexing.expression import Index, Symbol, ceil_divide, minimum, variable
 from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import Bounds
@@ -43,12 +43,11 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
     body: list[Statement] = []
     for node in schedule.sweep.reductions:
         total = Fragment(f"total{len(held)}", node.dtype, layout)
-        identity = identity_of(node.combiner, node.dtype)
         step, values, bounds = columns_of(schedule.run(node.loops, 1))
-        term = scalar.masked(scalar.substitute(scalar.replace(node.children[0], held), values), bounds, identity)
+        term = scalar.substitute(scalar.replace(node.children[0], held), values)
         body += [
-            Assign(total, scalar.literal(identity, node.dtype)),
-            repeat(step, Assign(total, scalar.apply(node.combiner, total, term)), split=dispatch.split),
+            Assign(total, scalar.literal(identity_of(node.combiner, node.dtype), node.dtype)),
+            repeat(step, Assign(total, _accumulated(node.combiner, total, term, bounds)), split=dispatch.split),
             Combine(total, node.combiner),
         ]
         held[node] = total
@@ -67,3 +66,9 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
     number = grid.workgroup_number(loops, target.most_workgroups)
     role = Role("all", schedule.subgroups, grid.over_tiles(loops, number, program))
     return Workgroup(dispatch.parameters, number, (role,), extents=tuple(extents))
+
+
+def _accumulated(combiner: str, total: Fragment, term: Scalar, bounds: Bounds) -> Scalar:
+    if combiner == "add" and isinstance(term, Apply) and term.operation == "multiply" and term.dtype.is_float:
+        return scalar.apply("fma", *(scalar.masked(factor, bounds) for factor in term.operands), total)
+    return scalar.apply(combiner, total, scalar.masked(term, bounds, identity_of(combiner, term.dtype)))
