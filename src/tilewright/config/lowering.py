@@ -19,6 +19,7 @@ class LoweringConfig:
     thread: Pair  # the vector that a lane holds in one register
     padding: tuple[int, int, int] = (1, 1, 1)  # what the innermost row, column and depth loops are rounded up to
     patch: Pair | None = None  # a convolution's pixels are tiled in such rectangles, staged once for all taps
+    jam: Pair = (1, 1)  # results and taps along a window that a lane takes at once, where there is no contraction
     stages: int = 1  # slots in the ring of operand tiles
     halo_stages: int = 0  # slots for a patch of results' pixels, which stays while each tap's weights pass by
     epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory
@@ -44,6 +45,7 @@ class LoweringConfig:
                 *self.subgroup,
                 *self.thread,
                 *self.padding,
+                *self.jam,
                 self.reduction,
                 self.stages,
                 self.occupancy,

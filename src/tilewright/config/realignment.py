@@ -40,7 +40,7 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
             sources = {buffer_of(load): call.arguments[buffer_of(load)] for load in scalar.loads(operand)}
             if all(isinstance(source, Constant) for source in sources.values()):
                 continue  # it will be packed
-            if _is_addressable(target.copy_engine, operand, free, contraction.depth):
+            if _is_addressable(target.copy_engine, operand, free, contraction):
                 continue
             if not (plan := _plan(f"aligned{side}", operand, free, contraction)):
                 continue
@@ -49,7 +49,7 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
             if key not in copies:
                 copies[key] = Tensor(call.name, load.dtype, load.source.shape)
                 realigned.append(Call(f"{call.name}: aligned operand", copy, {**sources, buffer_of(load): copies[key]}))
-            dispatch = simplify_loops(call.dispatch.with_contraction(_reading(contraction.node, operand, load, minor)))
+            dispatch = simplify_loops(call.dispatch.with_reduction(_reading(contraction.node, operand, load, minor)))
             call = call.with_dispatch(dispatch, {buffer_of(load): copies[key]})
         realigned.append(call)
     return realigned
@@ -83,14 +83,18 @@ def _is_tiny(dispatch: Dispatch, contraction: Contraction, target: Target) -> bo
     return is_shallow and trip_count(dispatch.loops).is_below(target.units * _TINY_TILE)
 
 
-def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, depth: Loops) -> bool:
+def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, contraction: Contraction) -> bool:
+    depth = contraction.depth
     if not isinstance(operand, Load) or operand.lookups:
         return False
     width = engine.panel_bytes[0] // operand.dtype.bytes
     step = width // 4 if depth[-1].extent.alignment % (width // 4) == 0 else width
     along_depth = Side(Run(free), _BOX, _BOX), Side(Run(depth, step), width, step, needs_zeros=True)
     along_free = Side(Run(depth), _BOX, _BOX, needs_zeros=True), Side(Run(free, width), width, width)
-    plans = [plan_copy(engine, buffer_of(operand), operand.map, *sides) for sides in (along_depth, along_free)]
+    plans = [
+        plan_copy(engine, buffer_of(operand), operand.map, *sides)
+        for sides in (along_depth, along_free)[contraction.sums_over_pixels :]
+    ]
     return any(plan and not _is_narrow(operand, plan.minor.loops) for plan in plans)
 
 
@@ -106,7 +110,9 @@ def _plan(name: str, operand: Scalar, free: Loops, contraction: Contraction) -> 
     if not found and any(len(bound.position.variables) > 1 for x in scalar.loads(operand) for bound in x.map.bounds):
         return None
 
-    minor = _minor_loops(operand, free, contraction.depth, windows)
+    minor = _minor_loops(
+        operand, [free] if contraction.sums_over_pixels and free else [contraction.depth, free], windows
+    )
     windows = [axis for axis in windows if axis.coordinate.variables.isdisjoint(minor)]
     in_windows = {loop for axis in windows for loop in axis.coordinate.variables}
     places = {axis: variable(f"window{number}", axis.extent) for number, axis in enumerate(windows)}
@@ -135,7 +141,7 @@ def _plan(name: str, operand: Scalar, free: Loops, contraction: Contraction) -> 
     return copy, Load(buffer, IndexMap((linearize(at, shape),), bounds), ()), minor
 
 
-def _minor_loops(operand: Scalar, free: Loops, depth: Loops, windows: list[Axis]) -> Loops:
+def _minor_loops(operand: Scalar, choices: list[Loops], windows: list[Axis]) -> Loops:
     """The innermost loop that is in no window, by preference the one that is contiguous already."""
 
     def is_sliding(loop: Symbol) -> bool:
@@ -144,7 +150,5 @@ def _minor_loops(operand: Scalar, free: Loops, depth: Loops, windows: list[Axis]
     def is_contiguous(loop: Symbol) -> bool:
         return any(load.map.indices[0].stride(loop) is ONE for load in scalar.loads(operand))
 
-    loops = min(
-        (x for x in (depth, free) if x), key=lambda loops: (is_sliding(loops[-1]), not is_contiguous(loops[-1]))
-    )
+    loops = min((x for x in choices if x), key=lambda loops: (is_sliding(loops[-1]), not is_contiguous(loops[-1])))
     return loops[-2:] if _is_narrow(operand, loops) else loops[-1:]

@@ -5,7 +5,8 @@ from tilewright.config.lowering import LoweringConfig
 from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.dispatch.ir import Dispatch
-from tilewright.dispatch.splitting import cut_loop, peel_borders, split_reduction
+from tilewright.dispatch.jamming import unroll_and_jam
+from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_reduction
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.targets import Target
@@ -25,15 +26,18 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
     if config.splits == 1:
         return [_checked(dispatch, target, config)]
 
+    if not can_split(dispatch):
+        raise Error(f"{config} cannot be used: only a dispatch with one reduction and one result a row can be split")
     parts = peel_borders(contraction, config.patch) if contraction else scalar.reductions(*dispatch.values)
-    configs = [config, *(select_for_share(dispatch.with_contraction(border), target) for border in parts[1:])]
+    configs = [config, *(select_for_share(dispatch.with_reduction(border), target) for border in parts[1:])]
     *partials, combining = split_reduction(dispatch, [(part, x.splits) for part, x in zip(parts, configs, strict=True)])
     configs.append(select_variants(combining, target, "off")[0].config)
     return [_checked(part, target, x) for part, x in zip((*partials, combining), configs, strict=True)]
 
 
 def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Schedule:
-    schedule = (ContractionSchedule if dispatch.contraction else SweepSchedule)(dispatch, target, config)
+    kind = ContractionSchedule if dispatch.contraction else SweepSchedule
+    schedule = kind(unroll_and_jam(dispatch, config.jam), target, config)
     if problem := schedule.problem():
         raise Error(f"{config} cannot be used on {target.name}: {problem}")
     return schedule

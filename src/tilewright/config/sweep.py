@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.config.contraction import smallest_stride
-from tilewright.config.lowering import LoweringConfig
+from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.dispatch.ir import Dispatch, buffer_of
-from tilewright.dispatch.splitting import can_split
+from tilewright.dispatch.jamming import innermost_window, unroll_and_jam
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Reduction
 from tilewright.indexing.expression import Index, Symbol
@@ -23,6 +23,7 @@ from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
 
+_LONGEST_JAM = 8
 _GPU_THREADS = 256
 _GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
 _CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay handing it out
@@ -100,13 +101,20 @@ class SweepSchedule:
             return f"{self.subgroups} subgroups are more than 1024 threads"
         if config.reduction != self.layout.shape[1] or (not self.sweep.reductions and config.reduction != 1):
             return f"the reduction step must be {self.layout.shape[1]}: what the lanes cover, or 1 if unused"
-        if config.splits > 1 and not can_split(self.dispatch):
-            return "only a dispatch with one reduction and one result a row can be split"
         return None
 
 
 def _power_of_two(least: float) -> int:
     return 1 << max(0, math.ceil(least) - 1).bit_length()
+
+
+def _jam_factors(dispatch: Dispatch) -> Pair:
+    sweep, window = Sweep(dispatch), innermost_window(dispatch)
+    if not window or sweep.vector_axis or window[0] is sweep.rows[-1]:
+        return 1, 1
+    results, taps = (max(n for n in range(1, _LONGEST_JAM + 1) if loop.extent.alignment % n == 0) for loop in window)
+    keeps_a_loop = len(sweep.reductions[0].loops) > 1 or window[1].extent.constant != taps
+    return (results, taps) if results > 1 and taps > 1 and keeps_a_loop else (1, 1)
 
 
 def choose_sweep_config(
@@ -115,7 +123,8 @@ def choose_sweep_config(
     def value(index: Index) -> int:
         return max(1, int(index.evaluate(sizes)))
 
-    sweep = Sweep(dispatch)
+    jam = _jam_factors(dispatch)
+    sweep = Sweep(unroll_and_jam(dispatch, jam))
     axis = sweep.vector_axis
     along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
     inner = along[-1].extent.constant if along else 1
@@ -126,7 +135,7 @@ def choose_sweep_config(
         widest = target.float_vector * (1 if inner is None and (axis or len(along) > 1) else 4)
     else:
         widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in widest_over))
-    width = widest
+    width = widest if jam[0] <= 2 else min(widest, target.float_vector)  # registers are short
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
         width //= 2
     thread = (1, width) if axis else (width, 1)
@@ -159,7 +168,7 @@ def choose_sweep_config(
             lanes = down, target.lanes // down
         subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
         workgroup = _GPU_THREADS // across * thread[0], across * thread[1]
-        wanted_splits = min(int(spare / across), column_vectors // across // 16)
+        wanted_splits = min(int(spare / across), column_vectors * jam[1] // across // 16)
     return LoweringConfig(
-        workgroup, workgroup[1], subgroup, thread, (*thread, 1), splits=splits or max(1, wanted_splits)
+        workgroup, workgroup[1], subgroup, thread, (*thread, 1), jam=jam, splits=splits or max(1, wanted_splits)
     )

@@ -62,7 +62,7 @@ class Dispatch:
         )
         return Dispatch(loops, tuple(results), self.split)
 
-    def with_contraction(self, node: Scalar) -> Dispatch:
+    def with_reduction(self, node: Scalar) -> Dispatch:
         return self.with_values(lambda value: scalar.replace(value, dict.fromkeys(scalar.reductions(value), node)))
 
     def __str__(self) -> str:

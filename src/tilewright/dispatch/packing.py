@@ -75,7 +75,7 @@ def _pack_call(call: Call, contraction: Contraction, target: Target) -> Call:
         constants[buffer] = constant
         return read(buffer, offset)
 
-    return call.with_dispatch(call.dispatch.with_contraction(contraction.node.over(depth.loops, pack)), constants)
+    return call.with_dispatch(call.dispatch.with_reduction(contraction.node.over(depth.loops, pack)), constants)
 
 
 def _arrangement(target: Target, operand: Scalar, width: Index, inner: Index, is_right: bool) -> tuple[int, int]:

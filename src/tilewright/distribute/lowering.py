@@ -121,7 +121,10 @@ class _Distributor:
                 builder.call("bulk_store_wait", pending=0)
 
     def _block(self, block: tile.Block) -> None:
+        shared = Evaluator(self.lane)
         for statement in block:
+            if not isinstance(statement, tile.Assign):
+                shared = Evaluator(self.lane)
             match statement:
                 case tile.Loop():
                     self._loop(statement)
@@ -135,7 +138,7 @@ class _Distributor:
                     with self.synchronizer.drain(statement):
                         self._block(statement.body)
                 case tile.Assign():
-                    self._assign(statement)
+                    self._assign(statement, shared)
                 case tile.Combine():
                     self._combine(statement)
                 case tile.Mma():
@@ -153,8 +156,9 @@ class _Distributor:
         products = (statement for statement in tile.statements(loop.body) if isinstance(statement, tile.Mma))
         self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])
 
-    def _assign(self, assign: tile.Assign) -> None:
-        evaluate, value = Evaluator(self.lane), expand_functions(assign.value)
+    def _assign(self, assign: tile.Assign, evaluate: Evaluator) -> None:
+        """Consecutive assignments share their loads, so none may read a fragment that an earlier one wrote."""
+        value = expand_functions(assign.value)
         for register, point in zip(
             self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
         ):

@@ -1,6 +1,7 @@
 """Device time by graph replay, over copies of the inputs that do not fit in the cache. No call overlaps the next."""
 
 import contextlib
+import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -21,21 +22,23 @@ _COLD_BYTES = 150e6  # three times the L2 cache of an H100
 _MOST_COPIES = 256
 _REPEATS, _WARM_UPS = 15, 2
 
-Replay = Callable[[Any], object]
+Replay = Callable[[], None]
 
 
 def time_on_gpu(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[..., Any]]) -> list[float]:
     read_bytes = sum(array.nbytes for array in (*inputs, *model.program.constants))
     copies = int(min(_MOST_COPIES, max(2, _COLD_BYTES // max(1, read_bytes) + 1)))
     with open_device().current():
-        session = Session()
-        replays = [record_model(model, inputs, copies, session)]
+        # All contenders are launched in the same way, as the host's delay before a launch is part of each time.
         if peers:
-            replays += _record_peers(peers, inputs, copies)
-        return [seconds / copies for seconds in median_seconds(replays, session.stream)]
+            replays, stream = _record_with_torch([model, *peers], inputs, copies)
+        else:
+            session = Session()
+            replays, stream = [_record_alone(model, inputs, copies, session)], session.stream
+        return [seconds / copies for seconds in median_seconds(replays, stream)]
 
 
-def record_model(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
+def _record_alone(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
     """A graph of one call for each copy of the inputs. As under a caching allocator, the calls share their outputs."""
     binding, inputs = _bind(model.program, inputs), list(map(arrays.to_host, inputs))
     executable = CudaExecutable(model.program)
@@ -54,8 +57,7 @@ def record_model(model: Model, inputs: Sequence[Array], copies: int, session: Se
         for tensors in sets:
             executable.launch(binding, tensors + outputs, workspace, session.status, stream)
 
-    graph = Graph(launch_all)
-    return lambda stream, code=executable: graph.launch(stream)  # type: ignore[misc]  # the graph does not keep its code alive
+    return functools.partial(_replay_holding, functools.partial(Graph(launch_all).launch, session.stream), executable)
 
 
 def _bind(program: Program, inputs: Sequence[Array]) -> Binding:
@@ -70,29 +72,32 @@ def _bind(program: Program, inputs: Sequence[Array]) -> Binding:
     return binding
 
 
-def _record_peers(peers: Sequence[Callable[..., Any]], inputs: Sequence[Array], copies: int) -> list[Replay]:
+def _record_with_torch(
+    contenders: Sequence[Callable[..., Any]], inputs: Sequence[Array], copies: int
+) -> tuple[list[Replay], Any]:
     import torch
 
     first = [to_torch(array).cuda() for array in inputs]
     sets = [first, *([tensor.clone() for tensor in first] for _ in range(copies - 1))]
 
-    def record(peer: Callable[..., Any]) -> Replay:
+    def record(function: Callable[..., Any]) -> Replay:
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
-                peer(*first)
+                function(*first)
         torch.cuda.synchronize()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             for tensors in sets:
-                peer(*tensors)
+                function(*tensors)
 
-        def replay(stream: Any, inputs: object = sets) -> None:  # the graph does not keep its inputs alive
-            with torch.cuda.stream(torch.cuda.ExternalStream(int(stream))):
-                graph.replay()
+        return functools.partial(_replay_holding, graph.replay, sets)
 
-        return replay
+    return list(map(record, contenders)), driver.CUstream(torch.cuda.current_stream().cuda_stream)
 
-    return list(map(record, peers))
+
+def _replay_holding(replay: Callable[[], None], *_: object) -> None:
+    """A graph does not keep its code and its inputs alive, so they are passed along."""
+    replay()
 
 
 def median_seconds(replays: Sequence[Replay], stream: Any, repeats: int = _REPEATS) -> list[float]:
@@ -104,7 +109,7 @@ def median_seconds(replays: Sequence[Replay], stream: Any, repeats: int = _REPEA
         for _ in range(_WARM_UPS + repeats):
             for replay, times in zip(replays, samples, strict=True):
                 call(driver.cuEventRecord, start, stream)
-                replay(stream)
+                replay()
                 call(driver.cuEventRecord, end, stream)
                 call(driver.cuEventSynchronize, end)
                 times.append(call(driver.cuEventElapsedTime, start, end) / 1e3)

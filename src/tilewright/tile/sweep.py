@@ -1,9 +1,12 @@
 """The generator for everything but contractions: elementwise ops, reductions, normalisations and gathers."""
 
+import itertools
+from collections.abc import Iterator
+
 from tilewright.arithmetic import identity_of
 from tilewright.config.sweep import SweepSchedule
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Apply, Scalar
+from tilewright.graph.scalar import Apply, Reduction, Scalar
 from tilewright.indexing.expression import Index, Symbol, ceil_divide, minimum, variable
 from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import Bounds
@@ -37,20 +40,23 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
             stop,
             body,
             start,
-            unroll=1 if target.is_cpu else min(_UNROLL, (stop - start).constant or _UNROLL // 2),
+            unroll=1
+            if target.is_cpu
+            else min(_UNROLL // config.jam[0] // config.jam[1] or 1, (stop - start).constant or _UNROLL // 2),
         )
 
     body: list[Statement] = []
-    for node in schedule.sweep.reductions:
-        total = Fragment(f"total{len(held)}", node.dtype, layout)
-        step, values, bounds = columns_of(schedule.run(node.loops, 1))
-        term = scalar.substitute(scalar.replace(node.children[0], held), values)
-        body += [
-            Assign(total, scalar.literal(identity_of(node.combiner, node.dtype), node.dtype)),
-            repeat(step, Assign(total, _accumulated(node.combiner, total, term, bounds)), split=dispatch.split),
-            Combine(total, node.combiner),
-        ]
-        held[node] = total
+    for nodes in _side_by_side(schedule.sweep.reductions):
+        totals = {node: Fragment(f"total{len(held) + n}", node.dtype, layout) for n, node in enumerate(nodes)}
+        step, values, bounds = columns_of(schedule.run(nodes[0].loops, 1))
+        updates = []
+        for node, total in totals.items():
+            term = scalar.substitute(scalar.replace(node.children[0], held), values)
+            body.append(Assign(total, scalar.literal(identity_of(node.combiner, node.dtype), node.dtype)))
+            updates.append(Assign(total, _accumulated(node.combiner, total, term, bounds)))
+        body.append(repeat(step, *updates, split=dispatch.split))
+        body += (Combine(total, node.combiner) for node, total in totals.items())
+        held.update(totals.items())
 
     step, values, bounds = columns_of(schedule.run(schedule.sweep.columns, 1))
     stores = []
@@ -65,10 +71,20 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
     loops = [dispatch.split, group] if dispatch.split else [group]
     number = grid.workgroup_number(loops, target.most_workgroups)
     role = Role("all", schedule.subgroups, grid.over_tiles(loops, number, program))
-    return Workgroup(dispatch.parameters, number, (role,), extents=tuple(extents))
+    # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
+    occupancy = None if config.jam == (1, 1) else 2
+    return Workgroup(dispatch.parameters, number, (role,), occupancy=occupancy, extents=tuple(extents))
 
 
-def _accumulated(combiner: str, total: Fragment, term: Scalar, bounds: Bounds) -> Scalar:
-    if combiner == "add" and isinstance(term, Apply) and term.operation == "multiply" and term.dtype.is_float:
-        return scalar.apply("fma", *(scalar.masked(factor, bounds) for factor in term.operands), total)
+def _side_by_side(nodes: list[Reduction]) -> Iterator[list[Reduction]]:
+    """Reductions over the same loops share one pass. Neither can need the other: it would have loops of its own."""
+    return (list(group) for _, group in itertools.groupby(nodes, lambda node: node.loops))
+
+
+def _accumulated(combiner: str, total: Scalar, term: Scalar, bounds: Bounds) -> Scalar:
+    if combiner == "add" and isinstance(term, Apply) and term.dtype.is_float:
+        if term.operation == "multiply":
+            return scalar.apply("fma", *(scalar.masked(factor, bounds) for factor in term.operands), total)
+        if term.operation == "add" and isinstance(last := term.operands[1], Apply) and last.operation == "multiply":
+            return _accumulated(combiner, _accumulated(combiner, total, term.operands[0], bounds), last, bounds)
     return scalar.apply(combiner, total, scalar.masked(term, bounds, identity_of(combiner, term.dtype)))
