@@ -16,12 +16,12 @@ _SPACES = {Space.GLOBAL: "global", Space.STAGED: "shared"}
 # Operands are $0, $1 and so on, and attributes are in braces.
 _PTX = {
     "workgroup_barrier": "bar.sync 0;",
-    "cluster_barrier": "barrier.cluster.arrive; barrier.cluster.wait;",
+    "cluster_barrier": "barrier.cluster.arrive.{order}; barrier.cluster.wait;",
     "subgroup_barrier": "bar.warp.sync -1;",
     "start_dependents": "griddepcontrol.launch_dependents;",
     "await_dependencies": "griddepcontrol.wait;",
     "barrier_init": "mbarrier.init.shared.b64 [$0], {count};",
-    "barrier_init_fence": "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;",
+    "barrier_init_fence": "fence.mbarrier_init.release.cluster;",
     "barrier_arrive": "mbarrier.arrive.shared.b64 _, [$0];",
     "barrier_arrive_remote": (
         "{{ .reg .b32 a; mapa.shared::cluster.u32 a, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [a]; }}"
@@ -66,7 +66,7 @@ class NvidiaEmitter(Emitter):
         self.bind(kernel.workgroup, workgroup)
         self.bind(kernel.lane, self.binary("urem", thread, self.target.lanes))
         subgroup = self.binary("udiv", thread, self.target.lanes)
-        if kernel.tensor_maps:  # a shuffle tells the assembler that the number is uniform, as descriptors should be
+        if kernel.occupancy:  # a shuffle tells the assembler that the number is uniform, as descriptors should be
             (subgroup,) = self._assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [subgroup], ["i32"])
         self.bind(kernel.subgroup, subgroup)
         base = self.emit("i32", "ptrtoint ptr addrspace(3) @staged to i32")
@@ -173,6 +173,8 @@ class NvidiaEmitter(Emitter):
         match intrinsic.name:
             case "shuffle_xor":
                 self._shuffle(operands[0], intrinsic.results[0], attributes["mask"])
+            case "elect":
+                self.write(intrinsic.results[0], self._assembly("elect.sync _|$0, -1;", [], ["i1"])[0])
             case "set_registers":
                 self._assembly(
                     f"setmaxnreg.{'inc' if attributes['increase'] else 'dec'}.sync.aligned.u32 {attributes['count']};"

@@ -7,11 +7,13 @@ and the whole cannot beat the memory's bandwidth.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.config.contraction import ContractionSchedule, Staged
+from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import peel_borders
 from tilewright.graph import scalar
@@ -120,6 +122,7 @@ class Estimate:
         cluster, (height, width) = self.config.cluster, self.config.workgroup
         self.row_tiles, self.column_tiles = -(-self.rows // (height * cluster)) * cluster, -(-self.columns // width)
         self.tiles = value(trip_count(schedule.contraction.batch)) * self.row_tiles * self.column_tiles
+        self.is_static = not sizes
         self.taps = schedule.taps_per_halo
         self.steps = -(-self.depth // (self.config.reduction * self.taps))
         self.traffic = sum(value(buffer.size) * buffer.dtype.bytes for buffer in dispatch.parameters)
@@ -200,6 +203,12 @@ class Estimate:
         fetching = tiles * steps * (left.chip_cycles(weights) / self.taps + right.chip_cycles(weights) / config.cluster)
         busiest = _busiest(weights.memory_sharpness, computing, moving, fetching) + weights.chip_power * fetching
         return weights.start + busiest + epilogue + weights.cluster * (config.cluster > 1)
+
+    def trimmed(self, splits: int) -> LoweringConfig:
+        """The config with no more stages than a workgroup has steps, since each takes time to set up."""
+        fills = -(-self.tiles * splits // self.target.units) * -(-self.steps // splits) * self.taps
+        stages = min(self.config.stages, max(2, fills)) if self.is_static else self.config.stages
+        return dataclasses.replace(self.config, stages=stages, splits=splits)
 
     def split_counts(self, share: float = 1) -> list[int]:
         """The counts worth comparing: those that just fill a whole number of waves, or part of one."""

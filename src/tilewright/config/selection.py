@@ -103,7 +103,7 @@ class Ranking:
     ) -> Iterator[tuple[LoweringConfig, float]]:
         for estimate in self._estimates(sizes, is_split=True):
             for count in also if only else [*also, *estimate.split_counts()]:
-                yield dataclasses.replace(estimate.config, splits=count), estimate.cycles(count)
+                yield estimate.trimmed(count), estimate.cycles(count)
 
     def cycles(
         self, sizes: Sizes, splits: int | None, incumbent: LoweringConfig | None = None
@@ -111,7 +111,7 @@ class Ranking:
         if splits and splits > 1:
             return dict(self.partial_options(sizes, [splits], only=True))
         whole = self._estimates(sizes, is_split=False)
-        cycles = {estimate.config: estimate.cycles(1) for estimate in whole}
+        cycles = {estimate.trimmed(1): estimate.cycles(1) for estimate in whole}
         if splits is None and any(estimate.split_counts() for estimate in whole):
             cycles |= self.partial_options(sizes, [incumbent.splits] if incumbent and incumbent.splits > 1 else [])
             cycles |= self._head_options(whole, sizes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Callable
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import STAGING_ALIGNMENT
@@ -46,7 +48,7 @@ class _Distributor:
         for buffer in (*workgroup.staged, self.synchronizer.barriers):
             self._place(buffer)
         self.lane = Lane(self.builder, target, ZERO, ZERO)
-        self.is_first_lane = [Bound(self.subgroup, ONE), Bound(self.lane_number, ONE)]
+        self.in_one_lane: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.ring: tile.Ring | None = None
 
     def _place(self, buffer: Buffer) -> None:
@@ -62,10 +64,10 @@ class _Distributor:
             builder.call("start_dependents")
             copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
             if maps := dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box)):
-                with builder.when(Bound(self.subgroup - 1, ONE), Bound(self.lane_number, ONE)):
+                with builder.in_one_lane(Bound(self.subgroup - 1, ONE)):
                     for tensor_map in maps:
                         builder.call("prefetch_map", tensor_map)
-            self.synchronizer.set_up(self.is_first_lane)
+            self.synchronizer.set_up(self.subgroup)
             builder.call("await_dependencies")
         self._roles(workgroup.roles, 0)
         self.synchronizer.finish()
@@ -109,15 +111,12 @@ class _Distributor:
         member = variable("member", role.subgroups)
         builder.add(thread.Let(member, self.subgroup - first))
         self.lane = Lane(builder, self.target, member % role.subgroups, self.lane_number % self.target.lanes)
-        self.is_first_lane = [Bound(member, ONE), Bound(self.lane_number, ONE)]
-        if needs_one_lane(role):
-            with builder.when(*self.is_first_lane):
-                self.is_first_lane = [Bound(ZERO, ONE)]
-                self._block(role.body)
-            return
-        self._block(role.body)
+        in_one_lane = functools.partial(builder.in_one_lane, Bound(member, ONE))
+        self.in_one_lane = contextlib.nullcontext if needs_one_lane(role) else in_one_lane
+        with in_one_lane() if needs_one_lane(role) else contextlib.nullcontext():
+            self._block(role.body)
         if any(isinstance(statement, tile.StagedStore) and statement.box for statement in tile.statements(role.body)):
-            with builder.when(Bound(self.lane_number, ONE)):  # staged memory must outlive the copies that read it
+            with builder.in_one_lane():  # staged memory must outlive the copies that read it
                 builder.call("bulk_store_wait", pending=0)
 
     def _block(self, block: tile.Block) -> None:
@@ -132,7 +131,7 @@ class _Distributor:
                     self.builder.add(thread.Let(statement.variable, statement.value))
                 case tile.Fill():
                     self.ring = statement.ring
-                    with self.synchronizer.fill(statement, self.is_first_lane):
+                    with self.synchronizer.fill(statement, self.in_one_lane):
                         self._block(statement.body)
                 case tile.Drain():
                     with self.synchronizer.drain(statement):
@@ -199,5 +198,5 @@ class _Distributor:
         assert self.ring
         operands = load.tensor_map, Address(load.buffer, load.offset), self.synchronizer.full(self.ring, self.ring.slot)
         mask = (1 << self.workgroup.cluster) - 1 if load.multicast else 0
-        with self.builder.when(*self.is_first_lane):
+        with self.in_one_lane():
             self.builder.call("bulk_load", *operands, *load.coordinates, *load.window_offsets, multicast=mask)

@@ -7,7 +7,6 @@ from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.vectors import Evaluator, Lane, Point
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.layout import Layout, Level, element_of
-from tilewright.indexing.maps import Bound
 from tilewright.thread.ir import Address
 from tilewright.tile.ir import StagedStore, Store
 
@@ -28,7 +27,7 @@ def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
     """A subgroup's slots are its own, so it needs no barrier but among its lanes."""
     builder, piece, value = lane.builder, staged.piece, expand_functions(staged.store.value)
     row, column = staged.store.layout.coordinates
-    evaluate, is_first_lane = Evaluator(lane), Bound(lane.lane, ONE)
+    evaluate = Evaluator(lane)
 
     def corner(point: Point) -> tuple[Index, Index]:
         return point.values[row] // piece.major * piece.major, point.values[column] // piece.minor * piece.minor
@@ -36,27 +35,31 @@ def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
     groups = [(at, list(points)) for at, points in itertools.groupby(lane.points(staged.store.layout), corner)]
     slots = max(count for count in range(1, staged.slots + 1) if len(groups) % count == 0)
     slot_size = staged.buffer.size // (staged.slots * staged.store.layout.count(Level.SUBGROUP))
-    for number, (at, points) in enumerate(groups):
-        start = (lane.subgroup * staged.slots + number % slots) * slot_size
-        evaluate.prefetch(value, points)
-        results = [evaluate(value, point) for point in points]
+    # A fence is slow, so one serves several pieces: all if they fit, or else half of the slots while the others drain.
+    at_once = slots if slots == len(groups) else max(1, slots // 2) if slots % 2 == 0 else 1
+    for first in range(0, len(groups), at_once):
+        starts = [(lane.subgroup * staged.slots + n % slots) * slot_size for n in range(first, first + at_once)]
+        batch = list(zip(starts, groups[first : first + at_once], strict=True))
         if staged.box:
-            with builder.when(is_first_lane):
-                builder.call("bulk_store_wait", pending=slots - 1)
+            with builder.in_one_lane():
+                builder.call("bulk_store_wait", pending=slots - at_once)
         builder.call("subgroup_barrier")
-        for point, result in zip(points, results, strict=True):
-            evaluate.store(
-                staged.buffer, start + piece.offset(row % piece.major, column % piece.minor), (), result, point
-            )
+        for start, (_, points) in batch:
+            evaluate.prefetch(value, points)
+            offset = start + piece.offset(row % piece.major, column % piece.minor)
+            for point, result in [(point, evaluate(value, point)) for point in points]:
+                evaluate.store(staged.buffer, offset, (), result, point)
         if not staged.box:
             builder.call("subgroup_barrier")
-            _carry_on(lane, staged, start, at)
+            for start, (at, _) in batch:
+                _carry_on(lane, staged, start, at)
             continue
         builder.call("async_fence")
         builder.call("subgroup_barrier")
-        coordinates = (index.substitute({row: at[0], column: at[1]}) for index in staged.box.coordinates)
-        with builder.when(is_first_lane):
-            builder.call("bulk_store", staged.box.tensor_map, Address(staged.buffer, start), *coordinates)
+        with builder.in_one_lane():
+            for start, (at, _) in batch:
+                coordinates = (index.substitute({row: at[0], column: at[1]}) for index in staged.box.coordinates)
+                builder.call("bulk_store", staged.box.tensor_map, Address(staged.buffer, start), *coordinates)
 
 
 def _carry_on(lane: Lane, staged: StagedStore, start: Index, corner: tuple[Index, Index]) -> None:

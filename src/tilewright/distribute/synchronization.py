@@ -9,7 +9,8 @@ With a single role, program order is all the synchronisation that a ring needs.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dtypes import DType
@@ -60,10 +61,10 @@ class Synchronizer:
         """How many workgroups must be done with a slot before it is filled again."""
         return self.workgroup.cluster if any(load.multicast for load in _bulk_loads(self.fills[ring][1])) else 1
 
-    def set_up(self, is_first_lane: list[Bound]) -> None:
+    def set_up(self, subgroup: Index) -> None:
         if not self.first_barrier:
             return
-        with self.builder.when(*is_first_lane):
+        with self.builder.in_one_lane(Bound(subgroup, ONE)):
             for ring in self.first_barrier:
                 role, fill = self.fills[ring]
                 writers = bool(_bulk_loads(fill)) + _has_lane_stores(fill.body) * role.subgroups * self.lanes
@@ -75,7 +76,10 @@ class Synchronizer:
                         count=self.drainers[ring].subgroups * self._sharers(ring),
                     )
             self.builder.call("barrier_init_fence")
-        self.builder.call("cluster_barrier" if self.workgroup.cluster > 1 else "workgroup_barrier")
+        if self.workgroup.cluster > 1:
+            self.builder.call("cluster_barrier", order="relaxed")  # the fence has released all that there is
+        else:
+            self.builder.call("workgroup_barrier")
         for ring in self.first_barrier:
             self.counts[ring] = self.builder.move(Value(DType.INT32, mutable=True), self.builder.index(ZERO))
             self.unreleased[ring] = self.builder.move(
@@ -84,7 +88,7 @@ class Synchronizer:
 
     def finish(self) -> None:
         if self.workgroup.cluster > 1:  # a workgroup must outlive its neighbours' arrivals at its barriers
-            self.builder.call("cluster_barrier")
+            self.builder.call("cluster_barrier", order="release")
 
     def _advance(self, ring: Ring) -> Index:
         """Bind the ring's next slot, and return the parity of the lap that it is on."""
@@ -95,7 +99,7 @@ class Synchronizer:
         return count // ring.slots
 
     @contextlib.contextmanager
-    def fill(self, fill: tile.Fill, is_first_lane: list[Bound]) -> Iterator[None]:
+    def fill(self, fill: tile.Fill, in_one_lane: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
         ring = fill.ring
         if ring not in self.first_barrier:
             yield
@@ -105,7 +109,7 @@ class Synchronizer:
         self.builder.call("barrier_wait", self._empty(ring, ring.slot), parity)
         if loads := _bulk_loads(fill):
             sizes = (_box_bytes(load) * (self.workgroup.cluster if load.multicast else 1) for load in loads)
-            with self.builder.when(*is_first_lane):
+            with in_one_lane():
                 self.builder.call("barrier_expect", self.full(ring, ring.slot), bytes=sum(sizes))
         yield
         if _has_lane_stores(fill.body):

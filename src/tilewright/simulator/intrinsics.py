@@ -68,9 +68,13 @@ class Intrinsics:
         self.subgroup_barrier()
         return self.cluster.workgroup_barriers[self.subgroup.rank].meet(self.clock, "the workgroup's barrier")
 
-    def cluster_barrier(self) -> Waits:
+    def cluster_barrier(self, order: str) -> Waits:
         self.subgroup_barrier()
         return self.cluster.cluster_barrier.meet(self.clock, "the cluster's barrier")
+
+    def elect(self, results: tuple[Value]) -> None:
+        self.subgroup_barrier()
+        self.subgroup.write(results[0], np.arange(self.subgroup.lanes)[:, None] == 0)
 
     def shuffle_xor(self, value: Value, mask: int, results: tuple[Value]) -> None:
         self.subgroup_barrier()

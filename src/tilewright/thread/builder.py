@@ -60,10 +60,18 @@ class Builder:
     def when(self, *conditions: Bound | Value) -> Iterator[None]:
         """Either one value, or bounds that must all hold."""
         bounds = open_bounds(condition for condition in conditions if isinstance(condition, Bound))
-        condition = conditions[0] if isinstance(conditions[0], Value) else self.test(*bounds) if bounds else None
+        condition = self.test(*bounds) if bounds else next((x for x in conditions if isinstance(x, Value)), None)
         with self.nested() as body:
             yield
         self.block += [ir.If(condition, tuple(body))] if condition else body
+
+    @contextlib.contextmanager
+    def in_one_lane(self, *subgroup: Bound) -> Iterator[None]:
+        """All lanes must get here. Had we tested the lane's number, the assembler would loop over the active ones."""
+        with self.when(*subgroup):
+            self.call("elect", results=[is_elected := Value(DType.BOOL)])
+            with self.when(is_elected):
+                yield
 
     @contextlib.contextmanager
     def loop(self, variable: Symbol, start: Index, stop: Index, step: Index, unroll: int = 1) -> Iterator[None]:

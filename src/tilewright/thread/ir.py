@@ -133,6 +133,7 @@ INTRINSICS = {
     "cluster_barrier": "",
     "subgroup_barrier": "",
     "shuffle_xor": "Value",
+    "elect": "",  # true in one lane, always the same one
     "set_registers": "",
     "start_dependents": "",
     "await_dependencies": "",
