@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from tilewright import program
 from tilewright.backends.compiler import CompileQueue, Job
@@ -28,6 +28,8 @@ from tilewright.thread.ir import STATUS, Kernel
 from tilewright.tile.ir import Workgroup
 from tilewright.trace import TEXT, Form, Trace
 
+_STATUS_WORD = Tensor("status", STATUS.dtype, STATUS.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -39,6 +41,12 @@ class Part:
     conditions: tuple[Index, ...]
     assumptions: tuple[Index, ...]
     private: dict[Buffer, Index]  # the element counts of buffers that only this dispatch's kernels use
+
+
+class _Step(NamedTuple):
+    name: str
+    part: Part
+    arguments: dict[Buffer, Tensor]
 
 
 class Linker:
@@ -86,54 +94,59 @@ class Linker:
         )
 
     def link(self, graph: Graph, calls: list[Call], parts: dict[Dispatch, list[Part]]) -> Program:
-        status = Tensor("status", STATUS.dtype, STATUS.shape)
-        steps: list[tuple[str, Part, list[Tensor]]] = []
-        sizes: dict[Tensor, Index] = {}
-        for call in calls:
-            arguments = {**call.arguments, STATUS: status}
-            for part in parts[call.dispatch]:
-                arguments |= {x: Tensor(x.name, x.dtype, x.shape) for x in part.private if x not in arguments}
-                steps.append((call.name, part, [arguments[buffer] for buffer in part.kernel.parameters]))
-                for buffer in part.kernel.parameters:
-                    needed = part.private.get(buffer, buffer.size) * buffer.dtype.bytes
-                    sizes[arguments[buffer]] = maximum(sizes.get(arguments[buffer], needed), needed)
-
-        constants = [tensor for tensor in sizes if isinstance(tensor, Constant)]
-        table = {
-            tensor: position for position, tensor in enumerate([*graph.inputs, *graph.outputs.values(), *constants])
-        }
-        slots, slot_bytes = plan_memory(
-            [{x: sizes[x] for x in tensors if x not in table and x is not status} for *_, tensors in steps]
-        )
-        table |= {status: len(table) + len(slot_bytes), **{tensor: len(table) + slot for tensor, slot in slots.items()}}
-
-        kernels = {part: self._finish(part) for part in dict.fromkeys(part for _, part, _ in steps)}
-        checks = (
-            node for dispatch in parts for node in scalar.walk(*dispatch.values) if isinstance(node, scalar.Check)
-        )
+        steps = _steps(calls, parts)
+        table, constants, slot_bytes = _lay_out_memory(graph, steps)
+        kernels = {part: self._finish(part) for part in dict.fromkeys(step.part for step in steps)}
+        checks = (node for x in parts for node in scalar.walk(*x.values) if isinstance(node, scalar.Check))
         assumptions = dict.fromkeys([*graph.assumptions, *(x for part in kernels for x in part.assumptions)])
+
+        def launch(step: _Step) -> Launch:
+            arguments = tuple(table[tensor] for tensor in step.arguments.values())
+            written = frozenset(table[x] for buffer, x in step.arguments.items() if buffer in step.part.kernel.written)
+            return Launch(step.name, kernels[step.part], arguments, written, step.part.conditions)
+
         linked = Program(
             self.target.name,
             tuple(Signature(tensor.name, tensor.dtype, tensor.shape) for tensor in graph.inputs),
             tuple(Signature(name, tensor.dtype, tensor.shape) for name, tensor in graph.outputs.items()),
             tuple(aligned_copy(constant.array) for constant in constants),
             tuple(slot_bytes),
-            tuple(
-                Launch(name, kernels[part], tuple(map(table.__getitem__, tensors)), part.conditions)
-                for name, part, tensors in steps
-            ),
+            tuple(map(launch, steps)),
             tuple(assumption for assumption in assumptions if not assumption.is_nonnegative),
             {fault_code(check.message): check.message for check in checks},
         )
         if self.target.is_cpu and not self.simulated:
-            jobs = (
-                Job.of(plan_module(linked.launches, linked.sizes), self.target, level=0),
-                Job.of(pool_module(self.target.triple), self.target),
-            )
-            linked = dataclasses.replace(
-                linked, host_code=tuple(job.result() for job in list(map(self._queue.submit, jobs)))
-            )
+            plan = self._queue.submit(Job.of(plan_module(linked.launches, linked.sizes), self.target, level=0))
+            pool = self._queue.submit(Job.of(pool_module(self.target.triple), self.target))
+            linked = dataclasses.replace(linked, host_code=(plan.result(), pool.result()))
         return self.trace("program", Form(format_program), linked)
+
+
+def _steps(calls: list[Call], parts: dict[Dispatch, list[Part]]) -> list[_Step]:
+    steps = []
+    for call in calls:
+        tensors = {**call.arguments, STATUS: _STATUS_WORD}
+        for part in parts[call.dispatch]:
+            tensors |= {x: Tensor(x.name, x.dtype, x.shape) for x in part.private if x not in tensors}
+            steps.append(_Step(call.name, part, {buffer: tensors[buffer] for buffer in part.kernel.parameters}))
+    return steps
+
+
+def _lay_out_memory(graph: Graph, steps: list[_Step]) -> tuple[dict[Tensor, int], list[Constant], list[Index]]:
+    """Each tensor's position in the program's table, the constants, and the bytes of each workspace slot."""
+    sizes: dict[Tensor, Index] = {}
+    for step in steps:
+        for buffer, tensor in step.arguments.items():
+            needed = step.part.private.get(buffer, buffer.size) * buffer.dtype.bytes
+            sizes[tensor] = maximum(sizes.get(tensor, needed), needed)
+    constants = [tensor for tensor in sizes if isinstance(tensor, Constant)]
+    table = {tensor: position for position, tensor in enumerate([*graph.inputs, *graph.outputs.values(), *constants])}
+    intermediates = sizes.keys() - {*table, _STATUS_WORD}
+    slots, slot_bytes = plan_memory(
+        [{x: sizes[x] for x in step.arguments.values() if x in intermediates} for step in steps]
+    )
+    positions = {tensor: len(table) + slot for tensor, slot in slots.items()}
+    return {**table, **positions, _STATUS_WORD: len(table) + len(slot_bytes)}, constants, slot_bytes
 
 
 def format_program(linked: Program) -> str:

@@ -31,7 +31,7 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It takes its tensor maps, then its buffers, then its sizes."""
+    """It takes its tensor maps, then its buffers, then its sizes, and on a GPU whether it is independent."""
 
     name: str
     code: Any  # an object file, PTX, or Thread IR for the simulator
@@ -48,6 +48,7 @@ class Launch:
     name: str
     kernel: Kernel
     arguments: tuple[int, ...]
+    written: frozenset[int]  # it only reads the other arguments
     conditions: tuple[Index, ...]  # it runs if all are nonnegative
 
 

@@ -55,6 +55,8 @@ class NvidiaEmitter(Emitter):
         for number, symbol in enumerate(kernel.sizes):
             self.bind(symbol, Operand("i64", f"%size{number}"))
             parameters.append(f"i64 %size{number}")
+        self.bind(ir.IS_INDEPENDENT, Operand("i64", "%is_independent"))
+        parameters.append("i64 %is_independent")
         for buffer, offset in kernel.staged.items():
             self.pointers[buffer] = self.emit(
                 "ptr addrspace(3)", f"getelementptr i8, ptr addrspace(3) @staged, i32 {offset}"

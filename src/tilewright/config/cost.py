@@ -29,32 +29,39 @@ _LINE_BYTES = 128
 class Weights:
     """In cycles, or as factors. They are a least-squares fit to timings on an H100."""
 
-    staged_write: float = 0.36  # against a read of the same bytes
-    clipped_row: float = 2.6  # more for a row that runs past the end of its axis
-    stepped_row: float = 0.69
-    straddle: float = 0.17
-    box: float = 83
-    step: float = 43
-    lone_step: float = 72  # a team that has the unit to itself cannot hide its own waits
-    refill: float = 1
+    staged_write: float = 0.26  # against a read of the same bytes
+    clipped_row: float = 0.89  # more for a row that runs past the end of its axis
+    row: float = 0.43
+    line: float = 0.082
+    pixel_row: float = 0.041  # more in im2col mode
+    stepped_row: float = 0.63
+    straddle: float = 2
+    box: float = 19
+    step: float = 35
+    lone_step: float = 65  # a team that has the unit to itself cannot hide its own waits
+    refill: float = 0.42
     holding: float = 2.5
     narrow_read: float = 3.2  # more for reading the narrowest panels, whose swizzle leaves bank conflicts
-    latency: float = 880
-    tile: float = 68
+    latency: float = 950
+    overlap: float = 0.17  # how much of the copies' time shows even when they are not the busiest
+    tile: float = 220
     stored_byte: float = 0.014
-    box_row: float = 1.2  # for each row of a piece of results
-    lane_row: float = 2.3
-    chip_row: float = 0.011  # the cache's bandwidth, over all units
-    chip_line: float = 0.0012
-    chip_straddle: float = 0.021
-    chip_power: float = 0.017  # traffic that is hidden still costs power, and so clock speed
+    box_row: float = 0.99  # for each row of a piece of results
+    lane_row: float = 1.9
+    chip_row: float = 0.0051  # the cache's bandwidth, over all units
+    chip_line: float = 0.0058
+    chip_straddle: float = 0.0058
+    unshared: float = 1.2
+    chip_power: float = 0.004  # traffic that is hidden still costs power, and so clock speed
     memory: float = 1.2
-    memory_sharpness: float = 2.8
+    memory_sharpness: float = 3.4
+    first_step: float = 0.17  # nothing hides the first step's copies
+    team: float = 160
     start: float = 2800
-    cluster: float = 3600
+    cluster: float = 3100
     combine: float = 1200
-    combine_share: float = 1.5
-    partial_byte: float = 0.00054
+    combine_share: float = 0.64
+    partial_byte: float = 0.00056
 
 
 WEIGHTS = Weights()
@@ -72,6 +79,7 @@ class _Copy:
     lines: float = 0
     clipped_rows: float = 0
     stepped_rows: float = 0
+    pixel_rows: float = 0
     straddles: float = 0  # how often a row lies across two cache lines
     boxes: float = 0
     by_lanes: float = 0
@@ -97,6 +105,7 @@ class _Copy:
             clipped_rows=rows * clipped * share,
             stepped_rows=rows * len(panels) * (max(tensor_map.steps) > 1),
             straddles=rows * sum(max(0, width * size - grain) for _, width in panels) / _LINE_BYTES,
+            pixel_rows=rows * len(panels) * bool(tensor_map.corners),
             boxes=len(panels) * (len(operand.halo.boxes) if operand.halo else 1),
         )
 
@@ -105,6 +114,7 @@ class _Copy:
 
     def cycles(self, weights: Weights) -> float:
         rows = self.clipped_rows * weights.clipped_row + self.stepped_rows * weights.stepped_row
+        rows += self.rows * weights.row + self.lines * weights.line + self.pixel_rows * weights.pixel_row
         return rows + self.straddles * weights.straddle + self.boxes * weights.box + self.by_lanes
 
 
@@ -133,7 +143,9 @@ class Estimate:
         self.result_bytes = height * width * schedule.dispatch.results[0].buffer.dtype.bytes
         piece = schedule.result_piece
         self.result_rows = height * width / (piece.layout.panel_width if piece else 8)
-        self.narrow_operands = [x.layout.panel_width * x.value.dtype.bytes == 32 for x in schedule.operands]
+        self.narrow_operands = [
+            x.layout.panel_width * x.value.dtype.bytes == 32 and x.minor_axis == 0 for x in schedule.operands
+        ]
         self.has_box_store = bool(piece and piece.copy)
         self.teams = schedule.consumer_subgroups // 4
         self.instruction = self.target.matrix_for(schedule.contraction.left.dtype)
@@ -194,15 +206,28 @@ class Estimate:
             / config.stages
             / together
         )
-        step = max(max(arithmetic, reading / _LINE_BYTES) + waiting, staging, copying, starving)
+        step = (
+            max(max(arithmetic, reading / _LINE_BYTES) + waiting, staging, copying, starving)
+            + weights.overlap * copying
+        )
         storing = self.result_bytes * weights.stored_byte + self.result_rows * (
             weights.box_row if self.has_box_store else weights.lane_row
         )
         epilogue = weights.tile + (storing + self.epilogue_reads) / math.sqrt(self.teams / 2)
         computing = waves * steps * step + (waves - 1) * epilogue
-        fetching = tiles * steps * (left.chip_cycles(weights) / self.taps + right.chip_cycles(weights) / config.cluster)
+        # Units that ask for the same tile at the same time are partly served together.
+        alone = [1 + weights.unshared / count for count in (self.column_tiles, self.row_tiles)]
+        per_step = (
+            left.chip_cycles(weights) * alone[0] / self.taps + right.chip_cycles(weights) * alone[1] / config.cluster
+        )
+        fetching = tiles * steps * per_step
         busiest = _busiest(weights.memory_sharpness, computing, moving, fetching) + weights.chip_power * fetching
-        return weights.start + busiest + epilogue + weights.cluster * (config.cluster > 1)
+        start = (
+            weights.start
+            + weights.team * self.teams
+            + weights.first_step * (left.cycles(weights) + right.cycles(weights))
+        )
+        return start + busiest + epilogue + weights.cluster * (config.cluster > 1)
 
     def trimmed(self, splits: int) -> LoweringConfig:
         """The config with no more stages than a workgroup has steps, since each takes time to set up."""

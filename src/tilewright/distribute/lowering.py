@@ -61,16 +61,20 @@ class _Distributor:
         statements = [statement for role in workgroup.roles for statement in tile.statements(role.body)]
         if not self.target.is_cpu:
             # Everything before the wait overlaps the kernel before this one.
-            builder.call("start_dependents")
             copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
             if maps := dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box)):
                 with builder.in_one_lane(Bound(self.subgroup - 1, ONE)):
                     for tensor_map in maps:
                         builder.call("prefetch_map", tensor_map)
             self.synchronizer.set_up(self.subgroup)
-            builder.call("await_dependencies")
+            with builder.when(Bound(thread.IS_INDEPENDENT, ONE)):
+                builder.call("await_dependencies")
+            builder.call("start_dependents")  # only now, as the next kernel may not wait at all
         self._roles(workgroup.roles, 0)
         self.synchronizer.finish()
+        if not self.target.is_cpu:  # whoever waits for this kernel has then waited for all before it
+            with builder.when(Bound(workgroup.number, ONE)):
+                builder.call("await_dependencies")
 
         body = tuple(builder.block)
         reports = any(isinstance(x, thread.Store) and x.buffer is STATUS for x in thread.operations(body))

@@ -91,8 +91,10 @@ class CudaExecutable:
         @functools.lru_cache(maxsize=_MOST_GRAPHS)
         def replay(binding: Binding) -> Replay:
             steps: list[Step] = []
-            for launch in binding.launches:
-                steps.append(Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None))
+            for launch, is_independent in zip(binding.launches, binding.independent, strict=True):
+                steps.append(
+                    Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None, is_independent)
+                )
             return Replay(steps)
 
         self._replay = replay

@@ -54,7 +54,10 @@ class Function:
 class Step:
     """One launch at given sizes, with the arguments that it was last given."""
 
-    def __init__(self, launch: Launch, function: Function, binding: Binding, previous: Step | None) -> None:
+    def __init__(
+        self, launch: Launch, function: Function, binding: Binding, previous: Step | None, is_independent: bool
+    ) -> None:
+        self.is_independent = is_independent
         self.launch_record, self.function, self.binding = launch, function.handle, binding
         kernel = launch.kernel
         self.config = driver.CUlaunchConfig()
@@ -98,7 +101,9 @@ class Step:
             encode_tensor_map(tensor_map, addresses[position], self.binding)
             for position, tensor_map in kernel.tensor_maps
         ]
-        fields += (struct.pack("Q", word) for word in (*addresses, *map(self.binding, kernel.sizes)))
+        fields += (
+            struct.pack("Q", word) for word in (*addresses, *map(self.binding, kernel.sizes), self.is_independent)
+        )
         self.addresses, self._fields = addresses, list(map(ctypes.create_string_buffer, fields))
         self._pointers = (ctypes.c_void_p * len(fields))(*map(ctypes.addressof, self._fields))
 

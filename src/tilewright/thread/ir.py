@@ -23,6 +23,8 @@ from tilewright.indexing.maps import Bounds
 
 # The address of staged memory in units of 16 bytes, which is how matrix descriptors count.
 STAGED_BASE = variable("staged_base", 1 << 14)
+# Given by the launch: 1 if the kernel touches nothing that the kernels still running before it do.
+IS_INDEPENDENT = variable("is_independent", 2)
 # Where a kernel reports a fault. It is the last parameter of those that can.
 STATUS = Buffer("status", DType.UINT32, ONE, Space.GLOBAL)
 
@@ -181,6 +183,16 @@ class Kernel:
             x for operation in operations(self.body) if isinstance(operation, Intrinsic) for x in operation.operands
         )
         return tuple(dict.fromkeys(operand for operand in operands if isinstance(operand, TensorMap)))
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        stores = (
+            x
+            for x in operations(self.body)
+            if isinstance(x, Store) or (isinstance(x, Intrinsic) and x.name == "bulk_store")
+        )
+        destinations = (x if isinstance(x, Store) else x.operands[0] for x in stores)
+        return frozenset(x.buffer for x in destinations if isinstance(x, Store | TensorMap))
 
     @cached_property
     def sizes(self) -> tuple[Symbol, ...]:

@@ -66,7 +66,9 @@ def format_kernel(kernel: Kernel) -> str:
 
 
 def verify_kernel(kernel: Kernel) -> None:
-    _verify_block(kernel, kernel.body, {kernel.workgroup, kernel.subgroup, kernel.lane, ir.STAGED_BASE}, set())
+    _verify_block(
+        kernel, kernel.body, {kernel.workgroup, kernel.subgroup, kernel.lane, ir.STAGED_BASE, ir.IS_INDEPENDENT}, set()
+    )
 
 
 def _verify_block(kernel: Kernel, block: Block, outer: set[Symbol | Value], assigned: set[Value]) -> None:
