@@ -1,0 +1,1 @@
+"""Times Tilewright beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,95 @@
+"""MiniLM, ResNet-50 and GPT-2, as PyTorch modules and as ONNX files."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import onnx
+import torch
+import transformers
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Network(NamedTuple):
+    proto: onnx.ModelProto
+    cases: dict[str, Tensors]  # inputs, in order
+    vision: torch.nn.Module | None = None  # the peer on a GPU, where there is one
+
+
+class _Adapter(torch.nn.Module):
+    """A Hugging Face model behind plain tensors."""
+
+    def __init__(self, model: torch.nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.call(self.model, *inputs)
+
+
+def _load(kind: Any, name: str, config: Any, random_weights: bool) -> torch.nn.Module:
+    torch.manual_seed(0)
+    if random_weights:
+        return kind._from_config(config, attn_implementation="eager").eval()
+    return kind.from_pretrained(name, attn_implementation="eager").eval()
+
+
+def _export(module: torch.nn.Module, example: Tensors, dynamic: list[dict[int, str]]) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        torch.onnx.export(module.eval(), example, path, dynamic_shapes=(tuple(dynamic),), verbose=False)
+        return onnx.load(path)
+
+
+def minilm(random_weights: bool) -> Network:
+    def tokens(batch: int, length: int) -> Tensors:
+        ids = torch.randint(1000, 30000, (batch, length))
+        return ids, torch.ones_like(ids), torch.zeros_like(ids)
+
+    config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    model = _load(transformers.BertModel, "sentence-transformers/all-MiniLM-L6-v2", config, random_weights)
+    module = _Adapter(model, lambda model, *inputs: model(*inputs).last_hidden_state)
+    if random_weights:
+        proto = _export(module, tokens(2, 9), [{0: "batch", 1: "length"}] * 3)
+    else:
+        proto = onnx.load(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    shapes = (1, 1), (1, 16), (3, 77), (1, 128), (16, 128)
+    return Network(proto, {f"MiniLM {batch}x{length}": tokens(batch, length) for batch, length in shapes})
+
+
+def resnet(random_weights: bool, batches: tuple[int, ...]) -> Network:
+    config = transformers.ResNetConfig(num_labels=1000)
+    model = _load(transformers.ResNetForImageClassification, "microsoft/resnet-50", config, random_weights)
+    if random_weights:  # without real statistics the activations grow with every block
+        for layer in model.modules():
+            layer.momentum = None
+        model.train()(torch.randn(4, 3, 224, 224))
+        for name, scale in model.named_parameters():
+            if name.endswith("layer.2.normalization.weight"):  # as in a trained network, a block adds only a little
+                torch.nn.init.uniform_(scale, 0.1, 0.3)
+    module = _Adapter(model, lambda model, image: model(image).logits)
+    proto = _export(module, (torch.randn(2, 3, 224, 224),), [{0: "batch"}])
+    return Network(proto, {f"ResNet-50, batch {n}": (torch.randn(n, 3, 224, 224),) for n in batches}, module)
+
+
+def gpt2(random_weights: bool) -> Network:
+    config = transformers.GPT2Config()
+
+    def step(model: torch.nn.Module, ids: torch.Tensor, *past: torch.Tensor) -> Tensors:
+        cache = transformers.DynamicCache()
+        for layer in range(config.n_layer):
+            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        logits = model(ids, past_key_values=cache, use_cache=True).logits
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+    def inputs(batch: int, length: int, past: int) -> Tensors:
+        shape = batch, config.n_head, past, config.n_embd // config.n_head
+        return torch.randint(50000, (batch, length)), *(torch.randn(shape) for _ in range(2 * config.n_layer))
+
+    module = _Adapter(_load(transformers.GPT2LMHeadModel, "openai-community/gpt2", config, random_weights), step)
+    dynamic = [{0: "batch", 1: "length"}, *[{0: "batch", 2: "past"}] * (2 * config.n_layer)]
+    cases = {"GPT-2, 1 token after 128": inputs(1, 1, 128), "GPT-2, a prompt of 128": inputs(1, 128, 0)}
+    return Network(_export(module, inputs(2, 3, 5), dynamic), cases)
