@@ -4,7 +4,7 @@ import copy
 import functools
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import onnx
@@ -59,10 +59,20 @@ def compile(  # noqa: A001
     resolved, device = devices.resolve(target, device)
     options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
     content = read_source(source)
+    return build_model(lambda more_sizes: import_source(content, {**fixed, **more_sizes}), options, device, dump)
 
-    def build(more_sizes: Mapping[str, int], dump: str | os.PathLike[str] | None = None) -> Model:
+
+def build_model(
+    import_graph: Callable[[Mapping[str, int]], Graph],
+    options: Options,
+    device: str,
+    dump: str | os.PathLike[str] | None = None,
+) -> Model:
+    """`import_graph` fixes the sizes that it is given. A call that breaks an assumption runs it again."""
+
+    def build(sizes: Mapping[str, int], dump: str | os.PathLike[str] | None = None) -> Model:
         trace = Trace(dump)
-        program = compile_graph(import_source(content, {**fixed, **more_sizes}), options, trace)
+        program = compile_graph(import_graph(sizes), options, trace)
         return Model(program, device, functools.partial(devices.load, device), build)
 
     return build({}, dump)

@@ -34,6 +34,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,  # ties go to the even neighbour
     "exp": np.exp,
     "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "power": np.power,
@@ -50,7 +53,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "bitcast": np.asarray,
 }
 COMPARISONS = frozenset({"equal", "less", "less_equal"})
-TRANSCENDENTAL = frozenset({"exp", "log", "tanh", "erf", "power"})
+TRANSCENDENTAL = frozenset({"exp", "log", "sin", "cos", "atan", "tanh", "erf", "power"})
 
 
 def calculate(operation: str, dtype: DType, *operands: Array) -> Array:

@@ -19,6 +19,7 @@ _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _MANTISSA_BITS, _BIAS = 23, 127
 _EXP_RANGE = 104  # beyond this, exp is zero or infinite
+_PIECE_BITS, _PIECES = 29, 7  # such a piece times a float32 is exact in float64
 
 
 def _fitted(function: Callable[[float], float], low: float, high: float, degree: int) -> Callable[[Scalar], Scalar]:
@@ -44,6 +45,8 @@ _atanh_tail = _fitted(lambda s: (math.atanh(math.sqrt(s)) / math.sqrt(s) - 1) / 
 _tanh_tail = _fitted(lambda s: (math.tanh(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 0.625**2, 4)
 _erf_tail = _fitted(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s) - 1, 0, 1, 6)
 _log_erfc = _fitted(lambda x: math.log(math.erfc(x + 1)), 0, 3, 8)
+_sine_tail = _fitted(lambda s: (math.sin(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, (math.pi / 2) ** 2, 4)
+_atan_tail = _fitted(lambda s: (math.atan(math.sqrt(s)) / math.sqrt(s) - 1) / s, 0, 1, 9)
 
 
 def _fma(left: ScalarLike, right: ScalarLike, addend: ScalarLike) -> Scalar:
@@ -147,7 +150,49 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
     return select(has_no_value, math.nan, select(is_odd, _with_sign_of(result, base), result))
 
 
-_EXPANSIONS: dict[str, Callable[..., Scalar]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "power": _power}
+@functools.cache
+def _inverse_pi_pieces() -> list[float]:
+    """Numbers of few bits whose sum is 1 / pi, from Machin's formula in integers."""
+    bits = _PIECE_BITS * _PIECES
+    one = 1 << (2 * bits)
+
+    def arc_cotangent(n: int) -> int:
+        return sum((-1 if k % 2 else 1) * (one // (n ** (2 * k + 1) * (2 * k + 1))) for k in range(bits))
+
+    digits = (one << bits) // (16 * arc_cotangent(5) - 4 * arc_cotangent(239))
+    shifts = reversed(range(0, bits, _PIECE_BITS))
+    return [math.ldexp((digits >> shift) % (1 << _PIECE_BITS), shift - bits) for shift in shifts]
+
+
+def _sine(x: Scalar, lead_in_turns: float = 0) -> Scalar:
+    """Whole turns drop out of each exact partial product, so the largest arguments are as accurate as small ones."""
+    products = (scalar.cast(x, DType.FLOAT64) * (piece / 2) for piece in _inverse_pi_pieces())
+    turns = functools.reduce(Scalar.__add__, (part - apply("round", part) for part in products)) + lead_in_turns
+    half_turns = apply("round", turns * 2) * 0.5
+    angle = scalar.cast((turns - half_turns) * math.tau, x.dtype)
+    angle = select(apply("floor", half_turns).equals(half_turns), angle, -angle)
+    value = _fma(_sine_tail(angle * angle) * (angle * angle), angle, angle)
+    value = apply("maximum", apply("minimum", value, 1), -1)
+    return value if lead_in_turns else select(x.equals(0), x, value)
+
+
+def _atan(x: Scalar) -> Scalar:
+    magnitude = apply("abs", x)
+    ratio = select(magnitude > 1, 1 / magnitude, magnitude)
+    acute = _fma(_atan_tail(ratio * ratio) * (ratio * ratio), ratio, ratio)
+    return _with_sign_of(select(magnitude > 1, math.pi / 2 - acute, acute), x)
+
+
+_EXPANSIONS: dict[str, Callable[..., Scalar]] = {
+    "atan": _atan,
+    "cos": functools.partial(_sine, lead_in_turns=0.25),
+    "erf": _erf,
+    "exp": _exp,
+    "log": _log,
+    "power": _power,
+    "sin": _sine,
+    "tanh": _tanh,
+}
 
 
 def expand_functions(root: Scalar) -> Scalar:

@@ -169,3 +169,12 @@ def positions(loops: Iterable[Symbol]) -> tuple[Index, ...]:
 def compute(shape: Sequence[IndexLike], element: Callable[[tuple[Index, ...]], Scalar]) -> Structured:
     axes = new_loops(shape)
     return Structured(axes, element(positions(axes)))
+
+
+def name_new_ops(result: Tensor, name: str) -> None:
+    """A node may make several ops, and any of them may become a kernel that reports and errors speak of."""
+    waiting = [result]
+    while waiting:
+        if not (tensor := waiting.pop()).name:
+            tensor.name = name
+            waiting += tensor.operands

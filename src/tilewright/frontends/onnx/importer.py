@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, describe, element_type
 from tilewright.frontends.onnx.operators import TRANSLATORS
-from tilewright.graph.ir import Constant, Graph, Input, Tensor
+from tilewright.graph.ir import Constant, Graph, Input, Tensor, name_new_ops
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import Index, as_index, size
 
@@ -63,18 +63,9 @@ def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
             except RecursionError:
                 raise Error(f"{describe(proto)}: its shape comes from too long a chain of ops; simplify it") from None
             for name, tensor in zip(proto.output, results, strict=False):
-                _name_new_ops(tensor, name)
+                name_new_ops(tensor, name)
                 tensors[name] = tensor
     return Graph(inputs, {value.name: find(value.name) for value in model.graph.output}, assumptions)
-
-
-def _name_new_ops(result: Tensor, name: str) -> None:
-    """A node may make several ops, and any of them may become a kernel that reports and errors speak of."""
-    waiting = [result]
-    while waiting:
-        if not (tensor := waiting.pop()).name:
-            tensor.name = name
-            waiting += tensor.operands
 
 
 def _refuse_unsupported_ops(graph: onnx.GraphProto) -> None:

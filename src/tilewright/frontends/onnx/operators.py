@@ -12,7 +12,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, element_type
 from tilewright.graph import scalar
-from tilewright.graph.ir import Constant, Tensor, compute
+from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.ops import contractions, convolutions, elementwise, reductions, views
 from tilewright.graph.ops.elementwise import arithmetic
 from tilewright.graph.ops.views import normalize_axis
@@ -165,13 +165,8 @@ def _range(node: Node) -> Tensor:
         raise Error(
             "the limits decide a shape, so they must be finite constants, or integers that come from input shapes"
         )
-
-    def element(at: views.At) -> Scalar:
-        if first and dtype is DType.INT64:
-            return scalar.index_value(first + at[0] * int(step.value))
-        return scalar.cast(start + scalar.cast(scalar.index_value(at[0]), step.dtype) * step, dtype)
-
-    return compute([maximum(count, 0)], element)
+    values = views.sequence(maximum(count, 0), start, step)
+    return values if values.dtype is dtype else elementwise.cast(values, dtype)
 
 
 @translates("Reshape")
@@ -230,10 +225,7 @@ def _is_far(distance: int, length: Index) -> bool:
 def _slice_end(position: Index, length: Index, lowest: int, highest: Index) -> Index:
     if position.constant is not None and _is_far(abs(position.constant), length):
         return highest if position.constant > 0 else minimum(lowest, highest)
-    if position.is_below(0):
-        return minimum(maximum(position + length, lowest), highest)
-    assume_nonnegative(position, "")  # a negative one would count from the end
-    return minimum(position, highest)
+    return views.clamp_position(position, length, lowest, highest)
 
 
 @translates("Slice")
@@ -332,16 +324,8 @@ def _gemm(node: Node) -> Tensor:
         views.transpose(node[position], [1, 0] if node.attribute(name, 0) else [0, 1])
         for position, name in enumerate(["transA", "transB"])
     )
-
-    def scaled(x: Tensor, name: str) -> Tensor:
-        factor = node.attribute(name, 1.0)
-        if not float(factor).is_integer() and not x.dtype.is_float:
-            raise Error(f"{name} is {factor}, but must be a whole number for {x.dtype} operands")
-        return x if factor == 1 else arithmetic(lambda value: value * factor, x)
-
-    result = scaled(contractions.matmul(left, right), "alpha")
-    if (addend := node.optional(2)) is not None and node.attribute("beta", 1.0) != 0:
-        result = arithmetic(Scalar.__add__, result, scaled(elementwise.cast(addend, result.dtype), "beta"))
+    alpha, beta = (node.attribute(name, 1.0) for name in ("alpha", "beta"))
+    result = contractions.scale_and_add(contractions.matmul(left, right), alpha, node.optional(2), beta)
     return elementwise.cast(result, left.dtype)
 
 

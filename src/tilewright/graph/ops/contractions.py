@@ -3,7 +3,7 @@
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import common_type, widen
+from tilewright.graph.ops.elementwise import arithmetic, cast, common_type, widen
 from tilewright.graph.ops.reductions import reduce_over
 from tilewright.graph.ops.views import At, broadcast_indices, broadcast_shape
 from tilewright.graph.scalar import Contract, Scalar
@@ -35,3 +35,17 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return sum_of_products(loops, left.read(left_at), right.read(right_at))
 
     return compute([*batch, *rows, *columns], element)
+
+
+def scale_and_add(product: Tensor, alpha: float, addend: Tensor | None, beta: float) -> Tensor:
+    """`alpha * product + beta * addend`, in the product's type. If `beta` is 0 the addend is not read."""
+
+    def scaled(x: Tensor, name: str, factor: float) -> Tensor:
+        if not float(factor).is_integer() and not x.dtype.is_float:
+            raise Error(f"{name} is {factor}, but must be a whole number for {x.dtype} operands")
+        return x if factor == 1 else arithmetic(lambda value: value * factor, x)
+
+    result = scaled(product, "alpha", alpha)
+    if addend is None or beta == 0:
+        return result
+    return arithmetic(Scalar.__add__, result, scaled(cast(addend, result.dtype), "beta", beta))

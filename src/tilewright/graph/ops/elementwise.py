@@ -119,3 +119,15 @@ def gelu_by_tanh(x: Scalar) -> Scalar:
 
 def is_nan(x: Scalar) -> Scalar:
     return ~x.equals(x)
+
+
+def truncate(x: Scalar) -> Scalar:
+    return select(x < 0, apply("ceil", x), apply("floor", x))
+
+
+def has_sign_bit(x: Scalar) -> Scalar:
+    return (scalar.bitcast(x, DType(f"int{8 * x.dtype.bytes}")) if x.dtype.is_float else x) < 0
+
+
+def with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
+    return select(has_sign_bit(x), -apply("abs", magnitude), apply("abs", magnitude))

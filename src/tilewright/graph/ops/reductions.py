@@ -80,6 +80,22 @@ def _log_of_total(shifted: Tensor, weights: Tensor, axes: Collection[int]) -> Te
     return arithmetic(lambda count, rest: log_one_plus(count - 1 + rest), *totals)
 
 
+def _deviations(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the distances from it and their squares. Squaring first would lose a small spread."""
+    wide = cast(x, x.dtype.computed)
+    mean = _mean_wide(wide, axes)
+    centered = arithmetic(Scalar.__sub__, wide, mean)
+    return mean, centered, arithmetic(lambda value: value * value, centered)
+
+
+def variance_and_mean(x: Tensor, axes: Collection[int], correction: float) -> tuple[Tensor, Tensor]:
+    """The divisor is the count less `correction`. The reduced axes stay, and 16-bit floats give float32."""
+    mean, _, squares = _deviations(x, axes)
+    count = scalar.cast(scalar.index_value(product(x.shape[axis] for axis in axes)), mean.dtype)
+    divisor = apply("maximum", count - correction, 0)
+    return arithmetic(lambda total: total / divisor, _reduce_wide("add", squares, axes)), mean
+
+
 def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor | None, dtype: DType) -> Tensor:
     x = arithmetic(Scalar.__mul__, x, cast(scale, x.dtype))
     return cast(x if shift is None else arithmetic(Scalar.__add__, x, cast(shift, x.dtype)), dtype)
@@ -93,10 +109,8 @@ def layer_norm(
     x: Tensor, axes: Collection[int], scale: Tensor, shift: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the inverse standard deviation."""
-    wide = cast(x, x.dtype.computed)
-    mean = _mean_wide(wide, axes)
-    centered = arithmetic(Scalar.__sub__, wide, mean)
-    inverse = _inverse_deviation(_mean_wide(arithmetic(lambda value: value * value, centered), axes), epsilon)
+    mean, centered, squares = _deviations(x, axes)
+    inverse = _inverse_deviation(_mean_wide(squares, axes), epsilon)
     return _scale_and_shift(arithmetic(Scalar.__mul__, centered, inverse), scale, shift, x.dtype), mean, inverse
 
 

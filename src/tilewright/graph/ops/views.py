@@ -1,6 +1,6 @@
 """Ops that move data without computing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
@@ -8,7 +8,7 @@ from tilewright.graph import scalar
 from tilewright.graph.ir import Assembled, Tensor, compute, new_loops
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
-from tilewright.indexing.expression import ONE, ZERO, Index, product, total
+from tilewright.indexing.expression import ONE, ZERO, Index, maximum, minimum, product, total
 from tilewright.indexing.maps import Bound, IndexMap, Shape, delinearize, linearize
 
 At = tuple[Index, ...]
@@ -40,6 +40,17 @@ def from_sizes(sizes: Sequence[Index]) -> Tensor:
         return value
 
     return compute([len(sizes)], element)
+
+
+def sequence(count: Index, start: Scalar, step: Scalar) -> Tensor:
+    first, stride = scalar.index_of(start), scalar.index_of(step)
+
+    def element(at: At) -> Scalar:
+        if first and stride and start.dtype is DType.INT64:
+            return scalar.index_value(first + at[0] * stride)
+        return start + scalar.cast(scalar.index_value(at[0]), step.dtype) * step
+
+    return compute([count], element)
 
 
 def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
@@ -90,6 +101,51 @@ def strided_slice(x: Tensor, axis: int, start: Index, count: Index, step: int = 
     return compute(with_axis(x.shape, axis, count), lambda at: x.read(with_axis(at, axis, start + at[axis] * step)))
 
 
+def clamp_position(position: Index, length: Index, lowest: int, highest: Index) -> Index:
+    """An end of a slice. A negative one counts from the end of the axis."""
+    if position.is_below(0):
+        return minimum(maximum(position + length, lowest), highest)
+    assume_nonnegative(position, "")
+    return minimum(position, highest)
+
+
+def replace_slice(x: Tensor, part: Tensor, axis: int, start: Index, step: int) -> Tensor:
+    def element(at: At) -> Scalar:
+        distance = at[axis] - start
+        bounds = [Bound(distance // step, part.shape[axis]), Bound(distance % step, ONE)]
+        return scalar.select(
+            scalar.within(bounds), part.read(with_axis(at, axis, distance // step), bounds), x.read(at)
+        )
+
+    return compute(x.shape, element)
+
+
+def flip(x: Tensor, axes: Collection[int]) -> Tensor:
+    return compute(x.shape, lambda at: x.read(x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(at)))
+
+
+def tile(x: Tensor, shape: Sequence[Index]) -> Tensor:
+    """Repeat `x` until it fills `shape`, which may have more axes in front."""
+    return compute(shape, lambda at: x.read(map(Index.__mod__, at[len(shape) - x.rank :], x.shape)))
+
+
+def diagonal(x: Tensor, rows: int, columns: int, offset: int, length: Index) -> Tensor:
+    """The other axes come first."""
+    others = [axis for axis in range(x.rank) if axis not in (rows, columns)]
+
+    def element(at: At) -> Scalar:
+        place = dict(zip(others, at, strict=False)) | {rows: at[-1] - min(offset, 0), columns: at[-1] + max(offset, 0)}
+        return x.read(place[axis] for axis in range(x.rank))
+
+    return compute([*(x.shape[axis] for axis in others), length], element)
+
+
+def windows_along(x: Tensor, axis: int, length: Index, step: int) -> Tensor:
+    """`axis` then counts the windows, and a new last axis runs through each."""
+    shape = [*with_axis(x.shape, axis, (x.shape[axis] - length) // step + 1), length]
+    return compute(shape, lambda at: x.read(with_axis(at[:-1], axis, at[axis] * step + at[-1])))
+
+
 def read_padded(x: Tensor, at: Sequence[Index], bounds: Sequence[Bound], fill: Scalar) -> Scalar:
     value = x.read(at, bounds)
     return value if fill is scalar.literal(0, x.dtype) else scalar.select(scalar.within(bounds), value, fill)
@@ -130,17 +186,24 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return compute(shape, lambda at: join(parts, at, ZERO))
 
 
-def _lookup(x: Tensor, at: Sequence[Index | Scalar], owner: str) -> Scalar:
-    """Read `x` where some coordinates are data. Negative ones count from the end; the rest are checked."""
+def checked_position(position: Scalar, x: Tensor, axis: int, owner: str, wraps: bool) -> Scalar:
+    """Always within the axis: any other ends the call in an error. With `wraps`, negative ones count from the end."""
+    if position.dtype.is_float:
+        raise Error(f"indices must be integers, not {position.dtype}")
+    extent = x.shape[axis]
+    value, length = scalar.cast(position, DType.INT64), scalar.index_value(extent)
+    value = scalar.select(value < 0, value + length, value) if wraps else value
+    lowest = f"-{extent}" if wraps else "0"
+    message = f"{owner}: an index is out of range for axis {axis} of {x.name!r}; use {lowest} to {extent - 1}"
+    return scalar.select(scalar.check(~(value < 0) & (value < length), message), value, 0)
+
+
+def lookup(x: Tensor, at: Sequence[Index | Scalar], owner: str, wraps: bool = True) -> Scalar:
+    """Read `x` where some coordinates are data."""
     indices, lookups, bounds = [], [], []
     for axis, (position, extent) in enumerate(zip(at, x.shape, strict=True)):
         if isinstance(position, Scalar):
-            if position.dtype.is_float:
-                raise Error(f"indices must be integers, not {position.dtype}")
-            value, length = scalar.cast(position, DType.INT64), scalar.index_value(extent)
-            value = scalar.select(value < 0, value + length, value)
-            message = f"{owner}: an index is out of range for axis {axis} of {x.name!r}; use -{extent} to {extent - 1}"
-            value = scalar.select(scalar.check(~(value < 0) & (value < length), message), value, 0)
+            value = checked_position(position, x, axis, owner, wraps)
             if known := scalar.index_of(value):
                 position = known
             else:
@@ -151,11 +214,11 @@ def _lookup(x: Tensor, at: Sequence[Index | Scalar], owner: str) -> Scalar:
     return Load(x, IndexMap(tuple(indices)).restrict(bounds), tuple(lookups)) if lookups else x.read(indices)
 
 
-def take(x: Tensor, indices: Tensor, axis: int, owner: str) -> Tensor:
+def take(x: Tensor, indices: Tensor, axis: int, owner: str, wraps: bool = True) -> Tensor:
     """`owner` names the op in the error that an index out of range raises."""
     end = axis + indices.rank
     shape = with_axis(x.shape, axis, *indices.shape)
-    return compute(shape, lambda at: _lookup(x, [*at[:axis], indices.read(at[axis:end]), *at[end:]], owner))
+    return compute(shape, lambda at: lookup(x, [*at[:axis], indices.read(at[axis:end]), *at[end:]], owner, wraps))
 
 
 def take_points(x: Tensor, indices: Tensor, batch_rank: int, owner: str) -> Tensor:
@@ -170,6 +233,37 @@ def take_points(x: Tensor, indices: Tensor, batch_rank: int, owner: str) -> Tens
 
     def element(at: At) -> Scalar:
         point = [indices.read([*at[:end], ZERO + axis]) for axis in range(depth)]
-        return _lookup(x, [*at[:batch_rank], *point, *at[end:]], owner)
+        return lookup(x, [*at[:batch_rank], *point, *at[end:]], owner)
 
     return compute([*indices.shape[:-1], *x.shape[batch_rank + depth :]], element)
+
+
+def take_along(x: Tensor, indices: Tensor, axis: int, owner: str) -> Tensor:
+    """Each element of `indices` replaces one of its own coordinates."""
+    if indices.size is ZERO:
+        return full(indices.shape, scalar.literal(0, x.dtype))
+    return compute(
+        indices.shape, lambda at: lookup(x, [*at[:axis], indices.read(at), *at[axis + 1 :]], owner, wraps=False)
+    )
+
+
+def selection(x: Tensor, coordinates: Mapping[int, Tensor]) -> tuple[list[int], Shape, list[int]]:
+    """NumPy's rule for indexing by arrays: the axes before the points, the shape of the points, and the axes after."""
+    others = [axis for axis in range(x.rank) if axis not in coordinates]
+    first = min(coordinates) if max(coordinates) - min(coordinates) < len(coordinates) else 0
+    return others[:first], broadcast_shape(*(indices.shape for indices in coordinates.values())), others[first:]
+
+
+def take_coordinates(x: Tensor, coordinates: Mapping[int, Tensor], owner: str) -> Tensor:
+    """`coordinates` has a tensor of indices for some of the axes."""
+    before, points, after = selection(x, coordinates)
+    end = len(before) + len(points)
+
+    def element(at: At) -> Scalar:
+        place: dict[int, Index | Scalar] = dict(zip(before + after, at[: len(before)] + at[end:], strict=True))
+        place |= {
+            axis: indices.read(broadcast_indices(indices.shape, at[:end])) for axis, indices in coordinates.items()
+        }
+        return lookup(x, [place[axis] for axis in range(x.rank)], owner)
+
+    return compute([*(x.shape[axis] for axis in before), *points, *(x.shape[axis] for axis in after)], element)

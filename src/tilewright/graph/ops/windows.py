@@ -1,19 +1,20 @@
 """Sliding windows, and pooling over them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.arithmetic import identity_of
+from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
-from tilewright.graph.ops.elementwise import cast, require_floats, widen
+from tilewright.graph.ops.elementwise import cast, is_nan, require_floats, widen
 from tilewright.graph.ops.reductions import reduce_over
 from tilewright.graph.ops.views import At, read_padded
-from tilewright.graph.scalar import Scalar
+from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
-from tilewright.indexing.expression import ZERO, Index, ceil_divide, maximum, minimum, product
-from tilewright.indexing.maps import Bound
+from tilewright.indexing.expression import ONE, ZERO, Index, ceil_divide, maximum, minimum, product
+from tilewright.indexing.maps import Bound, linearize
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,50 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return cast(_pool("maximum", x, windows), x.dtype)
 
 
-def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
-    require_floats(x)
-    totals = _pool("add", x, windows)
+def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Where in its flattened image each window's first maximum lies, or its last NaN."""
+    maxima, loops = _pool("maximum", x, windows), new_loops(window.taps for window in windows)
 
+    def key(at: At) -> Scalar:
+        pixel, bounds = slide(x, windows, at[2:], positions(loops))
+        value, place = widen(x.read([*at[:2], *pixel], bounds)), scalar.index_value(linearize(pixel, x.shape[2:]))
+        lowest, inside = identity_of("maximum", DType.INT64), scalar.within(bounds)
+        rank = select(is_nan(value), place, select(value.equals(maxima.read(at)), -place, lowest))
+        return apply("abs", reduce_over("maximum", loops, select(inside, rank, lowest)))
+
+    return compute(maxima.shape, key)
+
+
+def _spread(
+    gradient: Tensor,
+    windows: Sequence[Window],
+    space: Sequence[Index],
+    belongs: Callable[[At, At, list[Bound]], Scalar],
+) -> Tensor:
+    """For each pixel, the sum over the windows that span it and whose gradient `belongs` to it."""
+    loops = new_loops(ceil_divide(window.span, window.stride) for window in windows)
+
+    def element(at: At) -> Scalar:
+        steps = zip(windows, at[2:], positions(loops), strict=True)
+        outputs = [(pixel + window.before) // window.stride - back for window, pixel, back in steps]
+        source, bounds = (*at[:2], *outputs), list(map(Bound, outputs, gradient.shape[2:]))
+        return reduce_over("add", loops, select(belongs(at, source, bounds), widen(gradient.read(source, bounds)), 0))
+
+    return compute([*gradient.shape[:2], *space], element)
+
+
+def max_pool_gradient(gradient: Tensor, places: Tensor, windows: Sequence[Window], space: Sequence[Index]) -> Tensor:
+    """`places` is what `max_pool_positions` gave."""
+
+    def won(at: At, source: At, bounds: list[Bound]) -> Scalar:
+        return places.read(source, bounds).equals(scalar.index_value(linearize(at[2:], space)))
+
+    return cast(_spread(gradient, windows, space, won), gradient.dtype)
+
+
+def _averaged(
+    totals: Tensor, windows: Sequence[Window], space: Sequence[Index], count_padding: bool, divisor: int | None
+) -> Callable[[At], Scalar]:
     def taps_inside(window: Window, output: Index, length: Index) -> Index:
         low, high = (-window.before, length + window.after) if count_padding else (ZERO, length)
         start = window.position(output, ZERO)
@@ -91,7 +132,28 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> T
         return minimum(end, window.taps) - maximum(first, 0)
 
     def element(at: At) -> Scalar:
-        count = product(map(taps_inside, windows, at[2:], x.shape[2:]))
-        return scalar.cast(totals.read(at) / scalar.cast(scalar.index_value(count), totals.dtype), x.dtype)
+        count = product([divisor] if divisor else map(taps_inside, windows, at[2:], space))
+        return widen(totals.read(at)) / scalar.cast(scalar.index_value(count), totals.dtype.computed)
 
-    return compute(totals.shape, element)
+    return element
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divisor: int | None = None) -> Tensor:
+    require_floats(x)
+    totals = _pool("add", x, windows)
+    average = _averaged(totals, windows, x.shape[2:], count_padding, divisor)
+    return compute(totals.shape, lambda at: scalar.cast(average(at), x.dtype))
+
+
+def average_pool_gradient(
+    gradient: Tensor, windows: Sequence[Window], space: Sequence[Index], count_padding: bool, divisor: int | None
+) -> Tensor:
+    def is_tap(at: At, source: At, _: list[Bound]) -> Scalar:
+        distances = (
+            pixel - w.position(output, ZERO) for w, pixel, output in zip(windows, at[2:], source[2:], strict=True)
+        )
+        pairs = list(zip(distances, windows, strict=True))
+        return scalar.within([*(Bound(d, w.span) for d, w in pairs), *(Bound(d % w.dilation, ONE) for d, w in pairs)])
+
+    shares = compute(gradient.shape, _averaged(gradient, windows, space, count_padding, divisor))
+    return cast(_spread(shares, windows, space, is_tap), gradient.dtype)

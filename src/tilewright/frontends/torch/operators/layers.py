@@ -1,0 +1,113 @@
+"""Matrix products, convolutions, pooling and normalisation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.frontends.torch.call import Call, translates
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor
+from tilewright.graph.ops import contractions, convolutions, reductions, views, windows
+from tilewright.graph.ops.windows import Window
+from tilewright.indexing.expression import ONE, Index, as_index
+
+
+@translates("bmm", "dot", "mm", "mv")
+def _matmul(call: Call) -> Tensor:
+    return contractions.matmul(call[0], call[1])
+
+
+@translates("addmm")
+def _add_matmul(call: Call) -> Tensor:
+    product = contractions.matmul(call["mat1"], call["mat2"])
+    return contractions.scale_and_add(product, call["alpha"], call.x, call["beta"])
+
+
+def _per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
+    """One value stands for all axes."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values
+
+
+def _windows(call: Call, taps: Sequence[Index]) -> list[Window]:
+    strides = call["stride"] or call["kernel_size"]
+    fields = (_per_axis(values, len(taps)) for values in (strides, call["dilation"] or 1, call["padding"] or 0))
+    return [
+        Window(length, stride, dilation, as_index(padding), as_index(padding), bool(call["ceil_mode"]))
+        for length, stride, dilation, padding in zip(taps, *fields, strict=True)
+    ]
+
+
+def _filter_windows(call: Call) -> list[Window]:
+    result = _windows(call, call["weight"].shape[2:])
+    if not call["transposed"]:
+        return result
+    extras = _per_axis(call["output_padding"], len(result))
+    return [replace(window, after=window.after - extra) for window, extra in zip(result, extras, strict=True)]
+
+
+@translates("convolution")
+def _convolution(call: Call) -> Tensor:
+    arguments = call.x, call["weight"], call["bias"], _filter_windows(call), call["groups"]
+    if call["transposed"]:
+        return convolutions.input_gradient(*arguments, call.shape[2:])
+    return convolutions.convolution(*arguments)
+
+
+@translates("convolution_backward")
+def _convolution_backward(call: Call) -> list[Tensor | None]:
+    gradient, x, weight, geometry = call.x, call["input"], call["weight"], (_filter_windows(call), call["groups"])
+    results: list[Tensor | None] = [None] * 3
+    if call["output_mask"][0]:
+        results[0] = (
+            convolutions.convolution(gradient, weight, None, *geometry)
+            if call["transposed"]
+            else convolutions.input_gradient(gradient, weight, None, *geometry, x.shape[2:])
+        )
+    if call["output_mask"][1]:
+        narrow, wide = (x, gradient) if call["transposed"] else (gradient, x)
+        results[1] = convolutions.weight_gradient(narrow, wide, *geometry)
+    if call["output_mask"][2]:
+        results[2] = reductions.reduce("add", gradient, {0, *range(2, gradient.rank)}, keep_axes=False)
+    return results
+
+
+def _pool_windows(call: Call) -> list[Window]:
+    return _windows(call, list(map(as_index, _per_axis(call["kernel_size"], 3 if "3d" in call.name else 2))))
+
+
+def _batched(call: Call, key: str) -> Tensor:
+    x = call.operand(key)
+    return x if x.rank == len(_pool_windows(call)) + 2 else views.reshape(x, [ONE, *x.shape])
+
+
+@translates("max_pool2d_with_indices", "max_pool3d_with_indices")
+def _max_pool(call: Call) -> list[Tensor]:
+    x, geometry = _batched(call, "self"), _pool_windows(call)
+    return [windows.max_pool(x, geometry), windows.max_pool_positions(x, geometry)]
+
+
+@translates("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+def _max_pool_backward(call: Call) -> Tensor:
+    gradient, positions, x = (_batched(call, key) for key in ("grad_output", "indices", "self"))
+    return windows.max_pool_gradient(gradient, positions, _pool_windows(call), x.shape[2:])
+
+
+@translates("avg_pool2d", "avg_pool3d")
+def _average_pool(call: Call) -> Tensor:
+    x = _batched(call, "self")
+    return windows.average_pool(x, _pool_windows(call), call["count_include_pad"], call["divisor_override"])
+
+
+@translates("avg_pool2d_backward", "avg_pool3d_backward")
+def _average_pool_backward(call: Call) -> Tensor:
+    gradient, space = _batched(call, "grad_output"), _batched(call, "self").shape[2:]
+    return windows.average_pool_gradient(
+        gradient, _pool_windows(call), space, call["count_include_pad"], call["divisor_override"]
+    )
+
+
+@translates("native_layer_norm")
+def _layer_norm(call: Call) -> Sequence[Tensor]:
+    axes = range(call.x.rank - len(call.indices("normalized_shape")), call.x.rank)
+    scale = call["weight"] or views.full((), scalar.literal(1, call.dtype))
+    return reductions.layer_norm(call.x, axes, scale, call["bias"], call["eps"])

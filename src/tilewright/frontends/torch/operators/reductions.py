@@ -1,0 +1,76 @@
+"""Reductions, scans and sorting."""
+
+from functools import partial
+
+from tilewright.dtypes import DType
+from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
+from tilewright.graph.ir import Tensor
+from tilewright.graph.ops import pairwise, reductions, views
+from tilewright.indexing.expression import ZERO
+
+_COMBINERS = {
+    "amax": "maximum",
+    "amin": "minimum",
+    "argmax": "maximum",
+    "argmin": "minimum",
+    "cumprod": "multiply",
+    "cumsum": "add",
+    "max": "maximum",
+    "mean": "mean",
+    "min": "minimum",
+    "prod": "multiply",
+    "sum": "add",
+}
+
+
+@translates("amax", "amin", "max.default", "mean", "min.default", "prod", "sum")
+def _reduce(call: Call) -> Tensor:
+    return reductions.reduce(_COMBINERS[call.name], call.operand(0, call.dtype), call.axes(), bool(call["keepdim"]))
+
+
+@translates("any")
+def _any(call: Call) -> Tensor:
+    axes = set() if call["dim"] == [] else call.axes()
+    return reductions.reduce("maximum", call.operand(0, DType.BOOL), axes, bool(call["keepdim"]))
+
+
+@translates("argmax", "argmin")
+def _position(call: Call) -> Tensor:
+    x, axis = (call.along, call.axis()) if call.has("dim") else (views.reshape(call.x, [call.x.size]), 0)
+    return reductions.position_of_extremum(_COMBINERS[call.name], x, axis, bool(call["keepdim"]), last=False)
+
+
+@translates("max.dim", "min.dim")
+def _extremum_and_position(call: Call) -> list[Tensor]:
+    values, positions = _reduce(call), _position(call)
+    assert isinstance(values, Tensor)
+    assert isinstance(positions, Tensor)
+    return [values, positions]
+
+
+@translates("var.correction", "var_mean.correction")
+def _variance(call: Call) -> Tensor | tuple[Tensor, Tensor]:
+    correction = call["correction"] if call.has("correction") else 1
+    variance, mean = reductions.variance_and_mean(call.x, call.axes(), correction)
+    return variance if call.name == "var" else (variance, mean)
+
+
+def _softmax(logarithm: bool, call: Call) -> Tensor:
+    return reductions.softmax(call.operand(0, call.dtype), call.axes(), logarithm)
+
+
+TRANSLATORS |= {"_softmax": partial(_softmax, False), "_log_softmax": partial(_softmax, True)}
+
+
+@translates("cumprod.default", "cumsum.default")
+def _scan(call: Call) -> Tensor:
+    x = views.reshape(call.operand(0, call.dtype), call.along.shape)
+    return pairwise.scan(_COMBINERS[call.name], x, call.axis())
+
+
+@translates("sort.default", "sort.stable", "topk")
+def _sort(call: Call) -> list[Tensor]:
+    order = pairwise.sorting_order(call.along, call.axis(), bool(call["descending"] or call["largest"]))
+    if call.name == "topk":
+        order = views.strided_slice(order, call.axis(), ZERO, call.index("k") if call.x.rank else order.shape[0])
+    return [views.take_along(call.along, order, call.axis(), call.name), order]

@@ -1,0 +1,174 @@
+"""Cuts an ATen graph into regions that are compiled, and ops between them that run in PyTorch.
+
+A view belongs to no region. Each region that reads it translates it again, and PyTorch applies it to the stored
+tensor if anything else does. So no view is copied, and results share storage just as they do in eager mode.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
+from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in
+from tilewright.torch_backend.region import Region
+from tilewright.torch_backend.support import is_view, refusal_of
+
+
+@dataclass
+class _Stage:
+    device: torch.device | None  # None for ops that run in PyTorch
+    nodes: list[Node] = field(default_factory=list)
+
+
+class Partition:
+    def __init__(self, module: GraphModule) -> None:
+        self.module = module
+        self.refusals: dict[str, str] = {}  # by op
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._size_sources = _size_sources(self._placeholders)
+        self._stages: list[_Stage] = []
+        self._stage_of: dict[Node, _Stage] = {}
+        self._earliest_use: dict[Node, int] = {}  # the first stage that may read each node
+        self._translated_views: set[Node] = set()
+
+        calls = [node for node in module.graph.nodes if node.op == "call_function"]
+        self._storage_is_read = any("as_strided" in str(node.target) for node in calls)
+        self._mutation = next((node.target for node in calls if _mutates(node)), None)
+        for node in calls:
+            self._place(node)
+
+    def _place(self, node: Node) -> None:
+        if self._mutation:  # stages reorder ops, which only a functional graph allows
+            self.refusals[str(self._mutation)] = "it writes in place, so its whole graph runs in PyTorch"
+            self._join_stage(node, None, [])
+        elif node.target is operator.getitem:
+            source = node.args[0]
+            self._earliest_use[node] = self._ready([source])
+            if source in self._translated_views:
+                self._translated_views.add(node)
+            elif stage := self._stage_of.get(source):
+                stage.nodes.append(node)
+                self._stage_of[node] = stage
+        elif _is_size_arithmetic(node):
+            self._earliest_use[node] = self._ready_outside(node)
+        elif (refusal := refusal_of(node, self._size_sources, self._storage_is_read)) is None:
+            if is_view(node):
+                self._translated_views.add(node)
+                self._earliest_use[node] = self._ready(operands_of(node))
+            else:
+                self._join_stage(node, tensors_in(example_of(node))[0].device, operands_of(node))
+        elif is_view(node):
+            self._earliest_use[node] = self._ready_outside(node)
+        else:
+            self.refusals[str(node.target)] = refusal
+            self._join_stage(node, None, node.all_input_nodes)
+
+    def _ready(self, operands: Iterable[Node]) -> int:
+        return max((self._earliest_use.get(operand, -1) for operand in operands), default=-1)
+
+    def _ready_outside(self, node: Node) -> int:
+        """PyTorch derives this node between stages, so the stage that computes its operands cannot read it."""
+        ready = self._ready(node.all_input_nodes)
+        return ready if ready < 0 else min(ready + 1, len(self._stages))
+
+    def _join_stage(self, node: Node, device: torch.device | None, operands: Iterable[Node]) -> None:
+        """Only the last stage of a kind grows, so that random ops and collectives keep their order."""
+        last = max((number for number, stage in enumerate(self._stages) if stage.device == device), default=-1)
+        if last < max(self._ready(operands), 0):
+            last = len(self._stages)
+            self._stages.append(_Stage(device))
+        self._stages[last].nodes.append(node)
+        self._stage_of[node], self._earliest_use[node] = self._stages[last], last
+
+    def _contents(self, stage: _Stage) -> tuple[list[Node], list[Node]]:
+        """What a stage reads from outside, and its nodes with the views that they read."""
+        inputs: dict[Node, None] = {}
+        body, waiting = set(stage.nodes), list(stage.nodes)
+        while waiting:
+            node = waiting.pop()
+            for operand in operands_of(node) if stage.device else node.all_input_nodes:
+                if stage.device and operand in self._translated_views and operand not in body:
+                    body.add(operand)
+                    waiting.append(operand)
+                elif operand not in body:
+                    inputs[operand] = None
+        return sorted(inputs), sorted(body)
+
+    def _stored(self, inputs: Iterable[Node]) -> set[Node]:
+        """The nodes that must exist as PyTorch values, for these to."""
+        found, waiting = set(inputs), list(inputs)
+        while waiting:
+            if (node := waiting.pop()) not in self._stage_of:
+                waiting += set(node.all_input_nodes) - found
+                found.update(node.all_input_nodes)
+        return found
+
+    def assemble(self, frozen_positions: Collection[int]) -> GraphModule:
+        """A module that takes the same arguments, and calls the regions."""
+        graph, output = Graph(), self.module.graph.output_node()
+        copies: dict[Node, Node] = {}
+        frozen = {self._placeholders[position] for position in frozen_positions}
+
+        def copy(node: Node) -> Node:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copy)
+            return copies[node]
+
+        def size(name: str) -> Node:
+            node, axis = self._size_sources[name]
+            return copy(node) if axis is None else graph.call_method("size", (copy(node), axis))
+
+        for node in self._placeholders:
+            copy(node)
+        contents = list(map(self._contents, self._stages))
+        stored = self._stored([*output.all_input_nodes, *(node for inputs, _ in contents for node in inputs)])
+        for stage, (inputs, body) in zip(self._stages, contents, strict=True):
+            if stage.device is None:
+                for node in stage.nodes:
+                    copy(node)
+            elif outputs := [node for node in stage.nodes if node in stored]:
+                region = Region(stage.device, inputs, body, outputs, self._size_sources, frozen)
+                arguments = [copy(node) for node in inputs], {name: size(name) for name in region.size_names}
+                results = graph.call_function(_run, (_attribute(self.module, graph, region), *arguments))
+                for position, node in enumerate(outputs):
+                    copies[node] = graph.call_function(operator.getitem, (results, position))
+        graph.output(map_arg(output.args[0], copy))
+        return GraphModule(self.module, graph)
+
+
+def _attribute(module: GraphModule, graph: Graph, region: Region) -> Node:
+    name = f"region_{len(graph.nodes)}"
+    setattr(module, name, region)
+    return graph.create_node("get_attr", name)
+
+
+def _run(region: Region, inputs: list[Any], sizes: dict[str, int]) -> list[torch.Tensor]:
+    return region(inputs, sizes)
+
+
+def _size_sources(placeholders: Iterable[Node]) -> dict[str, tuple[Node, int | None]]:
+    """For each symbolic size, the argument that is that size, or has it on some axis."""
+    sources: dict[str, tuple[Node, int | None]] = {}
+    for node in placeholders:
+        example = example_of(node)
+        values = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+        for axis, value in values:
+            if (name := symbol_name(value)) and value.node.hint is not None:
+                sources.setdefault(name, (node, axis))
+    return sources
+
+
+def _mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _is_size_arithmetic(node: Node) -> bool:
+    is_number = is_size(node) or type(example_of(node)) in NUMBER_TYPES
+    return is_number and (not isinstance(node.target, torch._ops.OperatorBase) or "aten.sym_" in str(node.target))
