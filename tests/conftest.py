@@ -5,7 +5,7 @@ import pytest
 from tilewright import api, devices
 from tilewright.targets import SM_90A
 
-pytest.register_assert_rewrite("mutation", "support")
+pytest.register_assert_rewrite("mutation", "support", "torch_support")
 os.environ["TILEWRIGHT_VERIFY"] = "1"
 for name in ("TILEWRIGHT_TARGET", "TILEWRIGHT_DEVICE", "TILEWRIGHT_DUMP"):
     os.environ.pop(name, None)

@@ -4,8 +4,9 @@ import copy
 import functools
 import numbers
 import os
+import sys
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import onnx
 
@@ -23,7 +24,11 @@ from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.trace import Trace
 
-Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ExportedProgram"
+Content: TypeAlias = "onnx.ModelProto | Problem | Callable[[Mapping[str, int]], Graph]"
 PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
 SPLITS = "auto", "off", *PARAMETER_SETS
 
@@ -38,7 +43,7 @@ def compile(  # noqa: A001
     sizes: Mapping[str, int] | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compile an ONNX model, given as a path or as a `ModelProto`, or a MIOpen driver command line.
+    """Compile an ONNX model or a `torch.export` program, or the path of one, or a MIOpen driver command line.
 
     Args:
         target: What to generate code for; `tilewright targets` lists the names. By default, the best device present.
@@ -86,22 +91,37 @@ def checked_split(split: object) -> str | int:
     raise Error(f"split is {split!r}; use {', '.join(SPLITS)} or a whole number, 1 or more")
 
 
-def read_source(source: Source) -> onnx.ModelProto | Problem:
+def _is_exported(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return str(os.fspath(source)).endswith(".pt2")
+    return (export := sys.modules.get("torch.export")) is not None and isinstance(source, export.ExportedProgram)
+
+
+def read_source(source: Source) -> Content:
     if isinstance(source, str) and is_line(source):
         return parse_line(source)
+    if _is_exported(source):
+        try:
+            from tilewright.frontends.torch.exported import read_program
+        except ImportError as error:
+            raise Error(f"an exported program needs PyTorch; install tilewright[torch] ({error})") from None
+        return read_program(source)
     if isinstance(source, str | os.PathLike):
         return load_model(source)
     if not isinstance(source, onnx.ModelProto):
         raise Error(
             f"cannot compile a {type(source).__name__}; "
-            "pass the path of an ONNX file, an onnx.ModelProto, or a MIOpen driver command line"
+            "pass the path of an ONNX file, an onnx.ModelProto, or a MIOpen driver command line; "
+            "from PyTorch, pass an ExportedProgram or the path of a .pt2 file"
         )
     return copy.deepcopy(source)  # a call with unusual sizes reads it again, whatever the caller has done to it since
 
 
-def import_source(content: onnx.ModelProto | Problem, sizes: Mapping[str, int]) -> Graph:
+def import_source(content: Content, sizes: Mapping[str, int]) -> Graph:
     if isinstance(content, onnx.ModelProto):
         return import_model(content, sizes)
+    if not isinstance(content, Problem):
+        return content(sizes)
     if sizes:
         raise Error(f"a driver line has no dynamic size {next(iter(sizes))!r}; give its sizes as flags, as in -n 32")
     return import_problem(content)

@@ -71,11 +71,11 @@ def _fill(
     content, narrowed_to = api.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
     peers = _peers(source, content, model, against) if against and not check_only else {}
 
-    is_line = not isinstance(content, onnx.ModelProto)
+    is_line = isinstance(content, Problem)
     inputs = random_inputs(model.inputs, rounded_to=narrowed_to if is_line else None)
     result.inputs = ", ".join(f"{x.name}: {x.dtype}{list(y.shape)}" for x, y in zip(model.inputs, inputs, strict=True))
     outputs = model(*inputs)
-    if isinstance(content, onnx.ModelProto):
+    if not isinstance(content, Problem):
         sizes = {symbol.name: 1 for symbol in model.program.sizes} | dict(options.get("sizes") or {})
         graph = api.import_source(content, sizes)
         result.error_share = verify_graph(graph, inputs, outputs, narrowed_to)
@@ -97,7 +97,9 @@ def _fill(
         result.speedup = result.peer_seconds / seconds
 
 
-def _peers(source: api.Source, content: onnx.ModelProto | Problem, model: Model, against: str) -> dict[str, Peer]:
+def _peers(source: api.Source, content: api.Content, model: Model, against: str) -> dict[str, Peer]:
+    if not isinstance(content, onnx.ModelProto | Problem):
+        raise Error("an exported program has no peers to compare with; measure it alone")
     is_model = isinstance(content, onnx.ModelProto)
     if against != (library := "onnxruntime" if is_model else "torch"):
         raise Error(f"{'an ONNX model' if is_model else 'a driver line'} is compared against {library}, not {against}")

@@ -29,10 +29,11 @@ def compile_module(
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
+    strict = bool(options.get("strict"))
     refusals: dict[str, str] = {}
 
     def compile_aten(graph: GraphModule, _: Sequence[Any], may_freeze: bool = False) -> Any:
-        partition = Partition(graph)
+        partition = Partition(graph, strict)
         refusals.update(partition.refusals)
         return make_boxed_func(partition.assemble(_unchanged_parameters() if may_freeze else ()).forward)
 
@@ -48,7 +49,7 @@ def compile_module(
         compiled: Callable[..., Any] = backend(module, example_inputs)
     if refusals:
         listing = "".join(f"\n  {name}: {reason}" for name, reason in sorted(refusals.items()))
-        if options.get("strict"):
+        if strict:
             return _failing(f"these ops cannot be compiled; without the strict option they run in PyTorch:{listing}")
         warnings.warn(f"Tilewright cannot compile these ops, so they run in PyTorch:{listing}", stacklevel=2)
     return compiled

@@ -9,16 +9,16 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
-from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in
+from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in, typical
 from tilewright.torch_backend.region import Region
-from tilewright.torch_backend.support import is_view, refusal_of
+from tilewright.torch_backend.support import Support, exposed_by, is_float_arithmetic, is_view
 
 
 @dataclass
@@ -27,8 +27,14 @@ class _Stage:
     nodes: list[Node] = field(default_factory=list)
 
 
+class _SizeSource(NamedTuple):
+    argument: Node
+    axis: int | None  # None if the argument is the size itself
+    example: torch.SymInt
+
+
 class Partition:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, strict: bool) -> None:
         self.module = module
         self.refusals: dict[str, str] = {}  # by op
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -39,7 +45,8 @@ class Partition:
         self._translated_views: set[Node] = set()
 
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        self._storage_is_read = any("as_strided" in str(node.target) for node in calls)
+        typical_sizes = {name: typical(source.example) for name, source in self._size_sources.items()}
+        self._support = Support(typical_sizes, exposed_by(calls), strict)
         self._mutation = next((node.target for node in calls if _mutates(node)), None)
         for node in calls:
             self._place(node)
@@ -58,13 +65,13 @@ class Partition:
                 self._stage_of[node] = stage
         elif _is_size_arithmetic(node):
             self._earliest_use[node] = self._ready_outside(node)
-        elif (refusal := refusal_of(node, self._size_sources, self._storage_is_read)) is None:
+        elif (refusal := self._support.refusal_of(node)) is None:
             if is_view(node):
                 self._translated_views.add(node)
                 self._earliest_use[node] = self._ready(operands_of(node))
             else:
                 self._join_stage(node, tensors_in(example_of(node))[0].device, operands_of(node))
-        elif is_view(node):
+        elif is_view(node) or is_float_arithmetic(node):
             self._earliest_use[node] = self._ready_outside(node)
         else:
             self.refusals[str(node.target)] = refusal
@@ -122,7 +129,7 @@ class Partition:
             return copies[node]
 
         def size(name: str) -> Node:
-            node, axis = self._size_sources[name]
+            node, axis, _ = self._size_sources[name]
             return copy(node) if axis is None else graph.call_method("size", (copy(node), axis))
 
         for node in self._placeholders:
@@ -153,15 +160,15 @@ def _run(region: Region, inputs: list[Any], sizes: dict[str, int]) -> list[torch
     return region(inputs, sizes)
 
 
-def _size_sources(placeholders: Iterable[Node]) -> dict[str, tuple[Node, int | None]]:
+def _size_sources(placeholders: Iterable[Node]) -> dict[str, _SizeSource]:
     """For each symbolic size, the argument that is that size, or has it on some axis."""
-    sources: dict[str, tuple[Node, int | None]] = {}
+    sources: dict[str, _SizeSource] = {}
     for node in placeholders:
         example = example_of(node)
         values = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
         for axis, value in values:
             if (name := symbol_name(value)) and value.node.hint is not None:
-                sources.setdefault(name, (node, axis))
+                sources.setdefault(name, _SizeSource(node, axis, value))
     return sources
 
 

@@ -16,12 +16,12 @@ from torch.fx import Node
 from tilewright import devices
 from tilewright.api import build_model
 from tilewright.dtypes import Array, DType
-from tilewright.frontends.torch.importer import NUMBER_TYPES, Importer
-from tilewright.frontends.torch.metadata import Sizes, example_of, inverse_order, storage_order, symbol_name, type_of
-from tilewright.graph.ir import Constant, Graph, Input, Tensor, compute
+from tilewright.frontends.torch.importer import Importer
+from tilewright.frontends.torch.metadata import Sizes, example_of, inverse_order, storage_order
+from tilewright.graph.ir import Constant, Graph, Input, Tensor
 from tilewright.graph.ops import views
 from tilewright.graph.sizes import collect_assumptions
-from tilewright.indexing.expression import ZERO, Index, size
+from tilewright.indexing.expression import ZERO, size
 from tilewright.model import Model
 from tilewright.pipeline import Options
 from tilewright.runtime import arrays
@@ -47,7 +47,6 @@ class Region:
             for node in (*inputs, *outputs)
         }
         self._frozen = [node for node in inputs if node in frozen and _has_static_shape(node)]
-        self._formulas: dict[str, int] = {}
         self.size_names = list(size_names)
         sizes = Sizes(size_names, {})
         self._strides = [sizes.shape(example_of(node).stride()) for node in outputs]
@@ -104,7 +103,7 @@ class Region:
                 if node in constants:
                     stored = Constant(constants[node], node.name)
                 else:
-                    declared, stored = self._declare(node, importer.sizes)
+                    declared, stored = importer.declare(node, self._orders[node])
                     inputs.append(declared)
                 importer[node] = _transposed(stored, inverse_order(self._orders[node]))
             for node in self._body:
@@ -114,31 +113,9 @@ class Region:
                     stored.name = stored.name or node.name
                     importer[node] = _transposed(stored, inverse_order(self._orders[node]))
         # A size that is on no axis of an input arrives as the shape of an empty one.
-        examples = [example_of(node) for node in self._inputs]
-        bound = {symbol_name(extent) for example in examples for extent in getattr(example, "shape", ())}
-        loose = [name for name in importer.sizes.used if name not in negative and name not in bound]
+        loose = [name for name in importer.sizes.used if name not in negative and name not in importer.sizes.declared]
         inputs += [Input(name, DType.FLOAT32, (ZERO, importer.sizes.named(name))) for name in loose]
         return Graph(tuple(inputs), outputs, assumptions)
-
-    def _declare(self, node: Node, sizes: Sizes) -> tuple[Input, Tensor]:
-        """An input's extents must be lone sizes, so one that is a formula is declared as a size of its own."""
-        example = example_of(node)
-        if not isinstance(example, torch.Tensor):
-            number = Input(node.name, NUMBER_TYPES[type(example)], ())
-            return number, number
-
-        def declared(extent: Any, index: Index) -> Index:
-            is_lone = not isinstance(extent, torch.SymInt) or extent.node.expr.is_Atom
-            return (
-                index
-                if is_lone
-                else sizes.named(f"extent{self._formulas.setdefault(str(extent), len(self._formulas))}")
-            )
-
-        extents = [example.shape[axis] for axis in self._orders[node]]
-        shape = sizes.shape(extents)
-        tensor = Input(node.name, type_of(example), tuple(map(declared, extents, shape)))
-        return tensor, tensor if tensor.shape == shape else compute(shape, tensor.read)
 
 
 class _Snapshot:

@@ -1,6 +1,7 @@
 """Decides whether a node can be compiled, by translating it alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
@@ -9,27 +10,58 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.importer import NUMBER_TYPES, Importer, operands_of
 from tilewright.frontends.torch.metadata import example_of, is_dense, tensors_in, type_of
 from tilewright.frontends.torch.operators import translator_of
-from tilewright.graph.ir import Input
+from tilewright.graph.ir import Input, Tensor, in_order
+from tilewright.graph.ops.pairwise import Pairwise
 from tilewright.graph.sizes import collect_assumptions
+from tilewright.indexing.expression import size
 from tilewright.torch_backend.placement import placement_for
+
+_MOST_PAIRS = 1 << 26
 
 
 def is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
-def refusal_of(node: Node, size_names: Collection[str], storage_is_read: bool) -> str | None:
-    """Why the node must run in PyTorch. `storage_is_read` says that the graph may look between a tensor's elements."""
-    if translator_of(node.target) is None:
-        return (
-            "it is random"
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            else "it has no translation"
-        )
-    results, importer = tensors_in(example_of(node)), Importer(size_names, {})
-    if not results:
-        return "it gives no tensor"
-    try:
+def exposed_by(calls: Iterable[Node]) -> set[Node]:
+    """What `as_strided` and its kin read, and the tensors that those are views or updated copies of."""
+    exposed: set[Node] = set()
+    waiting = [node.args[0] for node in calls if "as_strided" in str(node.target)]
+    while waiting:
+        if (node := waiting.pop()) not in exposed:
+            exposed.add(node)
+            waiting += node.all_input_nodes[:1]
+    return exposed
+
+
+def is_float_arithmetic(node: Node) -> bool:
+    """PyTorch writes arithmetic on Python floats that vary between calls as ops on float64 scalars."""
+    examples = [example_of(x) for x in (node, *operands_of(node))]
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and all(
+        isinstance(x, torch.Tensor) and (x.ndim, x.dtype, x.device.type) == (0, torch.float64, "cpu") for x in examples
+    )
+
+
+@dataclass(frozen=True)
+class Support:
+    typical_sizes: Mapping[str, int]  # by name, for all the sizes that the graph's arguments give
+    exposed: Collection[Node]  # whose storage is read between their elements too
+    strict: bool
+
+    def refusal_of(self, node: Node) -> str | None:
+        """Why the node must run in PyTorch."""
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            return "it may draw random numbers"
+        try:
+            self._translate(node)
+        except Error as error:
+            return str(error)
+        return None
+
+    def _translate(self, node: Node) -> None:
+        results, importer = tensors_in(example_of(node)), Importer(self.typical_sizes, {})
+        if translator_of(node.target) is None or not results:
+            raise Error("it has no translation")
         placement_for(results[0].device)
         with collect_assumptions():
             for operand in operands_of(node):
@@ -37,11 +69,15 @@ def refusal_of(node: Node, size_names: Collection[str], storage_is_read: bool) -
             importer.translate(node)
         for result in results:
             importer.sizes.shape(result.stride())
-            if storage_is_read and not is_view(node) and not is_dense(result):
-                return "its result is only a part of its storage"
-    except Error as error:
-        return str(error)
-    return None
+            if node in self.exposed and not is_view(node) and not is_dense(result):
+                raise Error("its result is only a part of its storage")
+        if not self.strict and self._pairs(importer[node]) > _MOST_PAIRS:
+            raise Error("its kernel does quadratic work, which is too much at this size")
+
+    def _pairs(self, results: Tensor | list[Tensor | None]) -> int:
+        tensors = in_order(filter(None, results if isinstance(results, list) else [results]))
+        values = {size(name): value for name, value in self.typical_sizes.items()}
+        return sum(x.pairs.evaluate(values) for x in tensors if isinstance(x, Pairwise))
 
 
 def _stand_in(operand: Node, device: torch.device, importer: Importer) -> Input:

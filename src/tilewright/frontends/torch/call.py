@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.fx import Node
@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.torch.metadata import Sizes, element_type, example_of, tensors_in, type_of
+from tilewright.frontends.torch.metadata import Sizes, element_type, example_of, is_dense, tensors_in, type_of, typical
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import elementwise, views
@@ -98,6 +98,16 @@ class Call:
         stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
         return element_type(torch.result_type(*(stand_ins.get(type(x), x) for x in examples)))
 
+    def dense_strides(self, key: str | int) -> Shape:
+        """Of a tensor argument that fills its storage."""
+        example = example_of(self._given(key))
+        if (
+            not is_dense(example)
+            or typical(example.untyped_storage().size()) != typical(example.numel()) * example.itemsize
+        ):
+            raise Error("its operand is only a part of its storage")
+        return self._sizes.shape(example.stride())
+
     @cached_property
     def example(self) -> torch.Tensor:
         return tensors_in(example_of(self.node))[0]
@@ -125,8 +135,11 @@ Translator = Callable[[Call], Tensor | Sequence[Tensor | None]]
 TRANSLATORS: dict[str, Translator] = {}
 
 
-def translates(*names: str) -> Callable[[Translator], Translator]:
-    def register(translator: Translator) -> Translator:
+T = TypeVar("T", bound=Translator)
+
+
+def translates(*names: str) -> Callable[[T], T]:
+    def register(translator: T) -> T:
         TRANSLATORS.update(dict.fromkeys(names, translator))
         return translator
 

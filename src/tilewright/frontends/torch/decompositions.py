@@ -10,9 +10,9 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from tilewright.frontends.torch.operators import translator_of
 
 _BEYOND_THE_CORE = """
-    _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
+    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training addmv
-    batch_norm_backward diagonal_scatter dist grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm
+    batch_norm_backward as_strided_copy dist grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm
     native_group_norm permute_copy unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest2d
     upsample_trilinear3d view_copy
 """
@@ -21,10 +21,10 @@ _BEYOND_THE_CORE = """
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
-    return {target: rule for target, rule in {**core_aten_decompositions(), **more}.items() if not _stays_whole(target)}
+    return {target: rule for target, rule in {**core_aten_decompositions(), **more}.items() if not stays_whole(target)}
 
 
-def _stays_whole(target: Any) -> bool:
+def stays_whole(target: Any) -> bool:
     """A random operator draws the numbers that it would in eager mode only if it is left alone."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and "attention" not in str(target)
     return is_random or translator_of(target) is not None

@@ -12,10 +12,11 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.call import Call, Number
 from tilewright.frontends.torch.metadata import Sizes, example_of, type_of
 from tilewright.frontends.torch.operators import translator_of
-from tilewright.graph.ir import Tensor, compute, name_new_ops
+from tilewright.graph.ir import Input, Tensor, compute, name_new_ops
 from tilewright.graph.ops import elementwise, views
 from tilewright.graph.sizes import assume_equal
 from tilewright.indexing.expression import ONE
+from tilewright.indexing.maps import Shape
 
 NUMBER_TYPES = {
     **dict.fromkeys([torch.SymFloat, float], DType.FLOAT64),
@@ -45,6 +46,16 @@ class Importer:
     def __setitem__(self, node: Node, tensor: Tensor) -> None:
         self._values[node] = Number(tensor) if type(example_of(node)) in NUMBER_TYPES else tensor
 
+    def declare(self, node: Node, order: Iterable[int]) -> tuple[Input, Tensor]:
+        """An input with the node's axes in that order, and the tensor to read it through."""
+        example = example_of(node)
+        if type(example) in NUMBER_TYPES:
+            number = Input(node.name, NUMBER_TYPES[type(example)], ())
+            return number, number
+        extents = [example.shape[axis] for axis in order]
+        declared = Input(node.name, type_of(example), tuple(map(self.sizes.declare, extents)))
+        return declared, _with_shape(declared, self.sizes.shape(extents))
+
     def translate(self, node: Node) -> None:
         if node.target is operator.getitem:
             self._values[node] = self[node.args[0]][node.args[1]]
@@ -67,9 +78,13 @@ class Importer:
             result = elementwise.cast(result, dtype)
         if result.rank != len(shape) or [n is ONE for n in result.shape] != [n is ONE for n in shape]:
             result = views.reshape(result, shape)
-        elif result.shape != shape:
-            for found, expected in zip(result.shape, shape, strict=True):
-                assume_equal(found, expected, f"the result is {list(result.shape)}, not {list(shape)}")
-            result = compute(shape, result.read)
+        result = _with_shape(result, shape)
         name_new_ops(result, name)
         return result
+
+
+def _with_shape(x: Tensor, shape: Shape) -> Tensor:
+    """`shape` is that of `x`, perhaps written in another way."""
+    for found, expected in zip(x.shape, shape, strict=True):
+        assume_equal(found, expected, f"the shape is {list(x.shape)}, but must be {list(shape)}")
+    return x if x.shape == shape else compute(shape, x.read)

@@ -89,9 +89,19 @@ class Sizes:
     def __init__(self, names: Iterable[str], fixed: Mapping[str, int]) -> None:
         self._names, self._fixed = set(names), fixed
         self.used: dict[str, None] = {}
+        self.declared: dict[str, None] = {}  # the sizes that lie on an axis of an input
+        self._formulas: dict[str, str] = {}
 
     def named(self, name: str) -> Index:
         return as_index(self._fixed[name]) if name in self._fixed else size(name)
+
+    def declare(self, extent: int | torch.SymInt) -> Index:
+        """An input's extent must be a constant or a lone size, so a formula gets a size of its own."""
+        if not isinstance(extent, torch.SymInt) or extent.node.expr.is_Integer:
+            return self.index(extent)
+        name = symbol_name(extent) or self._formulas.setdefault(str(extent), f"extent{len(self._formulas)}")
+        self.declared[name] = None
+        return self.named(name)
 
     def index(self, value: int | torch.SymInt) -> Index:
         return self._convert(value.node.expr) if isinstance(value, torch.SymInt) else as_index(value)

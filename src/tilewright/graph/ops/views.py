@@ -9,7 +9,7 @@ from tilewright.graph.ir import Assembled, Tensor, compute, new_loops
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, maximum, minimum, product, total
-from tilewright.indexing.maps import Bound, IndexMap, Shape, delinearize, linearize
+from tilewright.indexing.maps import Bound, IndexMap, Shape, delinearize, linearize, offset_of
 
 At = tuple[Index, ...]
 
@@ -138,6 +138,40 @@ def diagonal(x: Tensor, rows: int, columns: int, offset: int, length: Index) -> 
         return x.read(place[axis] for axis in range(x.rank))
 
     return compute([*(x.shape[axis] for axis in others), length], element)
+
+
+def replace_diagonal(x: Tensor, part: Tensor, rows: int, columns: int, offset: int) -> Tensor:
+    def element(at: At) -> Scalar:
+        others = [index for axis, index in enumerate(at) if axis not in (rows, columns)]
+        step = at[rows] + min(offset, 0)
+        value = part.read([*others, step], [Bound(step, part.shape[-1])])
+        is_on = scalar.index_value(at[columns]).equals(scalar.index_value(at[rows] + offset))
+        return scalar.select(is_on, value, x.read(at))
+
+    return compute(x.shape, element)
+
+
+def replace_strided(
+    x: Tensor, part: Tensor, start: Index, strides: Sequence[Index], part_strides: Sequence[Index]
+) -> Tensor:
+    """`x` and `part` lie in one storage, `part` from `start`. The axes of `part` must not interleave."""
+    axes = [axis for axis, extent in enumerate(part.shape) if extent is not ONE]
+    if any(part_strides[axis].constant is None for axis in axes):
+        raise Error("the strides must be constants")
+    axes.sort(key=lambda axis: -part_strides[axis].offset)
+    for number, axis in enumerate(axes):
+        reach = total((part.shape[inner] - 1) * part_strides[inner] for inner in axes[number + 1 :])
+        if not reach.is_below(part_strides[axis]):
+            raise Error("the elements to write may overlap")
+
+    def element(at: At) -> Scalar:
+        rest, digits = offset_of(at, strides) - start, [ZERO] * part.rank
+        for axis in axes:
+            digits[axis], rest = rest // part_strides[axis], rest % part_strides[axis]
+        bounds = [*map(Bound, digits, part.shape), Bound(rest, ONE)]
+        return scalar.select(scalar.within(bounds), part.read(digits, bounds), x.read(at))
+
+    return compute(x.shape, element)
 
 
 def windows_along(x: Tensor, axis: int, length: Index, step: int) -> Tensor:

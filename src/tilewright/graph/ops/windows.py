@@ -13,7 +13,7 @@ from tilewright.graph.ops.reductions import reduce_over
 from tilewright.graph.ops.views import At, read_padded
 from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
-from tilewright.indexing.expression import ONE, ZERO, Index, ceil_divide, maximum, minimum, product
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, maximum, minimum, product
 from tilewright.indexing.maps import Bound, linearize
 
 
@@ -81,16 +81,21 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return cast(_pool("maximum", x, windows), x.dtype)
 
 
+def place_of_maximum(loops: tuple[Symbol, ...], value: Scalar, place: Index, inside: Scalar, largest: Scalar) -> Scalar:
+    """Of a window's last NaN, or else of its first maximum."""
+    lowest, number = identity_of("maximum", DType.INT64), scalar.index_value(place)
+    rank = select(is_nan(value), number, select(value.equals(largest), -number, lowest))
+    return apply("abs", reduce_over("maximum", loops, select(inside, rank, lowest)))
+
+
 def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Where in its flattened image each window's first maximum lies, or its last NaN."""
+    """Where in its flattened image each window's maximum lies."""
     maxima, loops = _pool("maximum", x, windows), new_loops(window.taps for window in windows)
 
     def key(at: At) -> Scalar:
         pixel, bounds = slide(x, windows, at[2:], positions(loops))
-        value, place = widen(x.read([*at[:2], *pixel], bounds)), scalar.index_value(linearize(pixel, x.shape[2:]))
-        lowest, inside = identity_of("maximum", DType.INT64), scalar.within(bounds)
-        rank = select(is_nan(value), place, select(value.equals(maxima.read(at)), -place, lowest))
-        return apply("abs", reduce_over("maximum", loops, select(inside, rank, lowest)))
+        value = widen(x.read([*at[:2], *pixel], bounds))
+        return place_of_maximum(loops, value, linearize(pixel, x.shape[2:]), scalar.within(bounds), maxima.read(at))
 
     return compute(maxima.shape, key)
 

@@ -11,6 +11,7 @@ _COMBINERS = {
     "add": "add",
     "amax": "maximum",
     "amin": "minimum",
+    "mean": "mean",
     "multiply": "multiply",
     "prod": "multiply",
     "sum": "add",
@@ -46,9 +47,28 @@ def _index_put(call: Call) -> Tensor:
 @translates("scatter", "scatter_add", "scatter_reduce")
 def _scatter(call: Call) -> Tensor:
     how = "add" if call.name == "scatter_add" else call["reduce"]
-    if how not in _COMBINERS:
-        raise Error(f"reduction {how!r} is not supported")
     indices = call.vector("index")
     values = call.vector("src") if call.has("src") else views.expand(call.operand("value", call.dtype), indices.shape)
     includes_old = call["include_self"] is not False
     return pairwise.put_along(_COMBINERS[how], call.along, indices, values, call.axis(), call.name, includes_old)
+
+
+@translates("index_reduce")
+def _index_reduce(call: Call) -> Tensor:
+    coordinates, combiner = {call.axis(): call.vector("index")}, _COMBINERS[call["reduce"]]
+    return pairwise.put_coordinates(combiner, call.along, coordinates, call["source"], call.name, call["include_self"])
+
+
+@translates("put")
+def _put(call: Call) -> Tensor:
+    x, indices, values = (views.reshape(x, [x.size]) for x in (call.x, call["index"], call["source"]))
+    return pairwise.put_coordinates("add" if call["accumulate"] else None, x, {0: indices}, values, call.name)
+
+
+@translates("bucketize.Tensor", "searchsorted.Tensor")
+def _search(call: Call) -> Tensor:
+    key, dtype = "boundaries" if call.name == "bucketize" else "sorted_sequence", call.promoted_type(0, 1)
+    rows = call.operand(key, dtype)
+    if call.has("sorter"):
+        rows = views.take_along(rows, call["sorter"], rows.rank - 1, call.name)
+    return pairwise.insertion_points(rows, call.operand("self", dtype), call["right"] or call["side"] == "right")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.frontends.torch.call import Call, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import contractions, convolutions, reductions, views, windows
+from tilewright.graph.ops import adaptive, contractions, convolutions, reductions, views, windows
 from tilewright.graph.ops.windows import Window
 from tilewright.indexing.expression import ONE, Index, as_index
 
@@ -20,6 +20,18 @@ def _matmul(call: Call) -> Tensor:
 def _add_matmul(call: Call) -> Tensor:
     product = contractions.matmul(call["mat1"], call["mat2"])
     return contractions.scale_and_add(product, call["alpha"], call.x, call["beta"])
+
+
+@translates("addbmm")
+def _add_summed_matmuls(call: Call) -> Tensor:
+    (count, rows, depth), columns = call["batch1"].shape, call["batch2"].shape[2]
+    left = views.reshape(views.transpose(call["batch1"], [1, 0, 2]), [rows, count * depth])
+    product = contractions.matmul(left, views.reshape(call["batch2"], [count * depth, columns]))
+    return contractions.scale_and_add(product, call["alpha"], call.x, call["beta"])
+
+
+def _spatial_rank(call: Call) -> int:
+    return 3 if "3d" in call.name else 2
 
 
 def _per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
@@ -72,12 +84,12 @@ def _convolution_backward(call: Call) -> list[Tensor | None]:
 
 
 def _pool_windows(call: Call) -> list[Window]:
-    return _windows(call, list(map(as_index, _per_axis(call["kernel_size"], 3 if "3d" in call.name else 2))))
+    return _windows(call, list(map(as_index, _per_axis(call["kernel_size"], _spatial_rank(call)))))
 
 
 def _batched(call: Call, key: str) -> Tensor:
     x = call.operand(key)
-    return x if x.rank == len(_pool_windows(call)) + 2 else views.reshape(x, [ONE, *x.shape])
+    return x if x.rank == _spatial_rank(call) + 2 else views.reshape(x, [ONE, *x.shape])
 
 
 @translates("max_pool2d_with_indices", "max_pool3d_with_indices")
@@ -104,6 +116,26 @@ def _average_pool_backward(call: Call) -> Tensor:
     return windows.average_pool_gradient(
         gradient, _pool_windows(call), space, call["count_include_pad"], call["divisor_override"]
     )
+
+
+@translates("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def _adaptive_average_pool(call: Call) -> Tensor:
+    return adaptive.average_pool(call.x, call.shape[-_spatial_rank(call) :])
+
+
+@translates("_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward")
+def _adaptive_average_pool_backward(call: Call) -> Tensor:
+    return adaptive.average_pool_gradient(call.x, call["self"], _spatial_rank(call))
+
+
+@translates("adaptive_max_pool2d", "adaptive_max_pool3d")
+def _adaptive_max_pool(call: Call) -> Sequence[Tensor]:
+    return adaptive.max_pool(call.x, call.shape[-_spatial_rank(call) :])
+
+
+@translates("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
+def _adaptive_max_pool_backward(call: Call) -> Tensor:
+    return adaptive.max_pool_gradient(call.x, call["indices"], call.shape[-_spatial_rank(call) :])
 
 
 @translates("native_layer_norm")

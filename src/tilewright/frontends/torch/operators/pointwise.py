@@ -21,6 +21,7 @@ _UNARY: dict[str, Callable[[Scalar], Scalar]] = {
     **{name: partial(apply, name) for name in ("abs", "atan", "cos", "erf", "exp", "log", "sin", "sqrt", "tanh")},
     "acos": special.arc_cosine,
     "acosh": special.inverse_hyperbolic_cosine,
+    "angle": lambda x: select(is_nan(x), x, scalar.cast(x < 0, x.dtype) * math.pi),
     "asin": special.arc_sine,
     "asinh": special.inverse_hyperbolic_sine,
     "atanh": special.inverse_hyperbolic_tangent,
@@ -91,6 +92,7 @@ TRANSLATORS |= {
     ),
     "leaky_relu": lambda call: _computed(call, lambda x, slope: select(x > 0, x, x * slope), 0, 1),
     "logical_not": lambda call: _computed(call, Scalar.__invert__, 0),
+    "prims::fma": lambda call: _computed(call, lambda x, y, addend: x * y + addend, 0, 1, 2),
     "where.self": lambda call: elementwise.where(
         call.operand(0, DType.BOOL), call.operand(1, call.dtype), call.operand(2, call.dtype)
     ),
@@ -132,7 +134,7 @@ def _rounded_division(call: Call, function: Callable[[Scalar, Scalar, str], Scal
     return arithmetic(lambda x, y: function(x, y, call.name), call.operand(0, call.dtype), call.operand(1, call.dtype))
 
 
-@translates("div")
+@translates("div", "true_divide")
 def _divide(call: Call) -> Tensor:
     if mode := call["rounding_mode"]:
         if call.dtype is not call.dtype.computed:

@@ -6,13 +6,15 @@ from tilewright.dtypes import DType
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import pairwise, reductions, views
-from tilewright.indexing.expression import ZERO
+from tilewright.indexing.expression import ONE, ZERO
 
 _COMBINERS = {
     "amax": "maximum",
     "amin": "minimum",
     "argmax": "maximum",
     "argmin": "minimum",
+    "cummax": "maximum",
+    "cummin": "minimum",
     "cumprod": "multiply",
     "cumsum": "add",
     "max": "maximum",
@@ -34,18 +36,19 @@ def _any(call: Call) -> Tensor:
     return reductions.reduce("maximum", call.operand(0, DType.BOOL), axes, bool(call["keepdim"]))
 
 
+def _along_or_flat(call: Call) -> tuple[Tensor, int]:
+    return (call.along, call.axis()) if call.has("dim") else (views.reshape(call.x, [call.x.size]), 0)
+
+
 @translates("argmax", "argmin")
 def _position(call: Call) -> Tensor:
-    x, axis = (call.along, call.axis()) if call.has("dim") else (views.reshape(call.x, [call.x.size]), 0)
+    x, axis = _along_or_flat(call)
     return reductions.position_of_extremum(_COMBINERS[call.name], x, axis, bool(call["keepdim"]), last=False)
 
 
 @translates("max.dim", "min.dim")
 def _extremum_and_position(call: Call) -> list[Tensor]:
-    values, positions = _reduce(call), _position(call)
-    assert isinstance(values, Tensor)
-    assert isinstance(positions, Tensor)
-    return [values, positions]
+    return [_reduce(call), _position(call)]
 
 
 @translates("var.correction", "var_mean.correction")
@@ -68,9 +71,29 @@ def _scan(call: Call) -> Tensor:
     return pairwise.scan(_COMBINERS[call.name], x, call.axis())
 
 
-@translates("sort.default", "sort.stable", "topk")
+@translates("cummax.default", "cummin.default")
+def _running_extremum(call: Call) -> tuple[Tensor, Tensor]:
+    return pairwise.running_extremum(_COMBINERS[call.name], call.along, call.axis())
+
+
+@translates("logcumsumexp.default")
+def _running_log_sum_exp(call: Call) -> Tensor:
+    return pairwise.running_log_sum_exp(call.along, call.axis())
+
+
+@translates("median.default", "median.dim", "nanmedian.default", "nanmedian.dim")
+def _median(call: Call) -> Tensor | list[Tensor]:
+    x, axis = _along_or_flat(call)
+    positions = pairwise.median_position(x, axis, call.name == "nanmedian", call.name)
+    values = views.take_along(x, positions, axis, call.name)
+    return [values, positions] if call.has("dim") else values
+
+
+@translates("kthvalue.default", "sort.default", "sort.stable", "topk")
 def _sort(call: Call) -> list[Tensor]:
     order = pairwise.sorting_order(call.along, call.axis(), bool(call["descending"] or call["largest"]))
     if call.name == "topk":
         order = views.strided_slice(order, call.axis(), ZERO, call.index("k") if call.x.rank else order.shape[0])
+    elif call.name == "kthvalue":
+        order = views.strided_slice(order, call.axis(), call.index("k") - 1, ONE)
     return [views.take_along(call.along, order, call.axis(), call.name), order]

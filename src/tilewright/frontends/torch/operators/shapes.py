@@ -5,7 +5,7 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import elementwise, views
+from tilewright.graph.ops import elementwise, pairwise, views
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_nonnegative
@@ -20,12 +20,15 @@ TRANSLATORS |= {
         lambda call: views.reshape(call.x, call.shape),
     ),
     **dict.fromkeys(
-        ["empty", "empty_permuted", "empty_strided", "new_empty_strided"],
+        ["_efficientzerotensor", "empty", "empty_permuted", "empty_strided", "new_empty_strided"],
         lambda call: views.full(call.shape, scalar.literal(0, call.dtype)),
     ),
     "copy.default": lambda call: views.expand(call.operand("src", call.dtype), call.shape),
     "diagonal.default": lambda call: views.diagonal(
         call.x, call.axis("dim1"), call.axis("dim2"), call["offset"], call.shape[-1]
+    ),
+    "diagonal_scatter": lambda call: views.replace_diagonal(
+        call.x, call.operand("src", call.dtype), call.axis("dim1"), call.axis("dim2"), call["offset"]
     ),
     "expand": lambda call: views.expand(call.x, call.shape),
     "flip": lambda call: views.flip(call.x, call.axes("dims") if call["dims"] else ()),
@@ -90,6 +93,13 @@ def _select_scatter(call: Call) -> Tensor:
     return views.replace_slice(call.x, part, call.axis(), _selected(call), 1)
 
 
+@translates("as_strided_scatter")
+def _strided_scatter(call: Call) -> Tensor:
+    start = call.index("storage_offset") if call.has("storage_offset") else ZERO
+    part = call.operand("src", call.dtype)
+    return views.replace_strided(call.x, part, start, call.dense_strides(0), call.indices("stride"))
+
+
 @translates("split_with_sizes")
 def _split(call: Call) -> list[Tensor]:
     lengths = call.indices("split_sizes")
@@ -110,3 +120,12 @@ def _pad(call: Call) -> Tensor:
     amounts = call.indices("pad")
     amounts += [ZERO] * (2 * call.x.rank - len(amounts))
     return views.pad(call.x, amounts[::2][::-1], amounts[1::2][::-1], _number(call, "value", call.dtype))
+
+
+@translates(*(f"replication_pad{rank}d_backward" for rank in (1, 2, 3)))
+def _edge_padding_backward(call: Call) -> Tensor:
+    gradient = call.x
+    for number, before in enumerate(call.indices("padding")[::2]):
+        axis = gradient.rank - 1 - number
+        gradient = pairwise.edge_padding_gradient(gradient, axis, before, call.shape[axis])
+    return gradient

@@ -1,0 +1,289 @@
+"""What `torch.compile(backend="tilewright")` promises about tensors, sizes, options and ops that it lacks."""
+
+import copy
+import pkgutil
+import subprocess
+import sys
+import tomllib
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch_support import DEVICE, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
+
+import tilewright
+from tilewright.torch_backend.backend import compile_module
+
+
+def _lenient(function):
+    return torch.compile(function, backend="tilewright", fullgraph=True)
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert pkgutil.resolve_name(project["entry-points"]["torch_dynamo_backends"]["tilewright"]) is compile_module
+
+
+def test_the_compiler_does_not_import_torch():
+    script = "import sys, tilewright; tilewright.compile; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=Path(tilewright.__file__).parents[1]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.permute(3, 1, 0, 2),
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x[1:, ::2, :, 1:-1],
+        lambda x: x[:, :1].expand(-1, 3, -1, -1),
+    ],
+    ids=["permuted", "channels last", "sliced", "expanded"],
+)
+def test_results_have_eager_strides(view):
+    actual, expected = check(lambda x: (x * 2, (x + 1).transpose(0, 2)[1:], x.sum(1)), view(normal(3, 4, 5, 6)))
+    assert [(x.stride(), x.storage_offset()) for x in actual] == [(x.stride(), x.storage_offset()) for x in expected]
+
+
+def test_a_dense_permutation_is_used_where_it_lies(monkeypatch):
+    seen, call = [], tilewright.Model.__call__
+    monkeypatch.setattr(tilewright.Model, "__call__", lambda model, *x: seen.extend(x) or call(model, *x))
+    x = normal(3, 4, 5).permute(2, 0, 1)
+    check(torch.exp, x)
+    assert [(given.data_ptr(), given.is_contiguous()) for given in seen] == [(x.data_ptr(), True)]
+
+
+def test_what_lies_between_the_rows_of_an_operand_is_not_read():
+    left, right = (torch.full(shape, torch.nan, device=DEVICE)[1:, 2:-1] for shape in [(20, 38), (36, 14)])
+    check(torch.mm, left.copy_(normal(19, 35)), right.copy_(normal(35, 11)))
+
+
+def test_results_belong_to_the_caller():
+    compiled, x = strict(lambda x: (x + 1, x + 1, x.clone())), normal(9, grad=True)
+    first = compiled(x)
+    first[0].mul_(2)
+    compiled(normal(9, grad=True))
+    assert_close(first, ((x + 1) * 2, x + 1, x))
+    assert first[2].data_ptr() != x.data_ptr()
+
+
+def test_views_share_storage_as_in_eager_mode():
+    def function(x):
+        y = x * 2
+        return x[1], y, y.t(), y.as_strided((2, 2), (1, 3), 2) + 1
+
+    x = normal(3, 4)
+    (row, y, transposed, _), _ = check(function, x)
+    assert (row.data_ptr(), transposed.data_ptr()) == (x[1].data_ptr(), y.data_ptr())
+
+
+def test_mutated_inputs_that_overlap():
+    def function(old, first, second):
+        old.copy_(first)
+        first.mul_(3)
+        second[::2] += 1
+        return first + second
+
+    def run(function, old, shared):
+        return function(old, shared[:8], shared[4:]), old, shared
+
+    old, shared = normal(8), normal(12)
+    assert_close(run(strict(function), old.clone(), shared.clone()), run(function, old, shared))
+
+
+def test_parameters_may_change_between_calls(programs):  # noqa: F811
+    layer, x = nn.Linear(6, 5).to(DEVICE), normal(3, 6)
+    compiled = strict(layer)
+    with torch.no_grad():
+        for _ in range(2):
+            check(layer, x, compiled=compiled)
+            layer.weight.data.mul_(2)
+    assert len(programs) == 1
+
+
+def test_frozen_parameters_are_constants_of_their_own_module(programs):  # noqa: F811
+    layers, x = [nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5)).to(DEVICE).eval() for _ in range(2)], normal(3, 6)
+    compiled = [strict(layer, freeze=True) for layer in layers]
+    with torch.no_grad():
+        for number in 0, 1, 0:
+            check(layers[number], x, compiled=compiled[number])
+        assert [len(program.inputs) for program in programs] == [1, 1]
+        layers[0][0].weight.mul_(2)
+        check(layers[0], x, compiled=compiled[0])
+
+
+def test_one_compile_serves_every_size(programs):  # noqa: F811
+    def function(x, w):
+        rows = (x.flatten(0, 1) @ w).softmax(-1)
+        return torch.cat([rows, rows[1:] * x.shape[1]]).mean(0) / x.shape[0] ** 0.5
+
+    compiled, w = strict(function, dynamic=True), normal(8, 5, grad=True)
+    counts = []
+    for batch, length in (3, 7), (4, 2), (9, 33):
+        check(function, normal(batch, length, 8, grad=True), w, compiled=compiled)
+        counts.append(len(programs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_numbers_may_change_between_calls():
+    def function(x, count, factor):
+        return x * factor + count
+
+    compiled = strict(function, dynamic=True)
+    for count, factor in (3, 0.5), (7, 1.25), (-4, -2.0), (2**40, 3.0):
+        check(function, normal(5), count, factor, compiled=compiled)
+
+
+def test_a_computed_size_of_one_broadcasts():
+    def function(x, y):
+        return x.view(-1, 4) * y.view(-1, 4)
+
+    compiled = strict(function, dynamic=True)
+    for rows in (3, 3), (1, 5), (2, 1):
+        check(function, *(normal(4 * n) for n in rows), compiled=compiled)
+
+
+def test_autocast():
+    def function(x, w):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return functional.linear(x, w).relu()
+
+    (result,), _ = check(function, normal(9, 32, grad=True), normal(16, 32, grad=True), tolerance=1.6e-2)
+    assert result.dtype is torch.bfloat16
+
+
+def _with_two_missing_ops(x):
+    return torch.lgamma(x.exp() + 1).t() @ x
+
+
+def test_missing_ops_run_in_pytorch_with_one_warning(programs):  # noqa: F811
+    compiled = _lenient(_with_two_missing_ops)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            check(_with_two_missing_ops, normal(4, 5, grad=True), compiled=compiled)
+    (message,) = (str(warning.message) for warning in caught if "Tilewright" in str(warning.message))
+    assert "aten.lgamma" in message
+    assert "aten.digamma" in message  # of the backward pass
+    assert len(programs) >= 3
+
+
+def test_strict_makes_missing_ops_an_error():
+    with pytest.raises(tilewright.Error, match=r"aten.lgamma.default: it has no translation"):
+        strict(_with_two_missing_ops)(normal(4, 5))
+
+
+def test_an_unknown_option_is_an_error():
+    with pytest.raises(tilewright.Error, match="there is no option 'fast'; use freeze or strict"):
+        strict(torch.exp, fast=True)(normal(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.double().exp() + 1, "exp of float64"),
+        (lambda x: (torch.complex(x, x * 2) * 2).real + 1, "complex64"),
+        (lambda x: (x * 2).sort().values + 1, "quadratic"),
+        (lambda x: x[x > 0].sum() + x, "aten.index"),
+    ],
+)
+def test_what_a_translator_refuses_runs_in_pytorch(function, reason):
+    with pytest.warns(UserWarning, match=reason):
+        check(function, normal(9000), compiled=_lenient(function))
+
+
+def test_random_ops_follow_the_seed():
+    def function(x):
+        return torch.rand_like(x) * x - torch.randn_like(x)
+
+    x, results = normal(50), []
+    with pytest.warns(UserWarning, match="random"):
+        for candidate in _lenient(function), function:
+            torch.manual_seed(3)
+            results.append(candidate(x))
+    assert_close(*results)
+
+
+def test_dropout_uses_one_mask_in_both_passes():
+    x = normal(400, grad=True)
+    with pytest.warns(UserWarning, match="dropout"):
+        y = _lenient(lambda x: functional.dropout(x * 3, 0.5))(x)
+    y.sum().backward()
+    assert_close(x.grad, (y != 0) * 6.0)
+    assert 150 < (y != 0).sum() < 250
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+@pytest.mark.parametrize(
+    "function", [lambda x, i: functional.embedding(i, x), lambda x, i: x.scatter_add(0, i[None], x)]
+)
+def test_an_index_out_of_range_is_an_error(function, index):
+    compiled, x = strict(function), normal(4, 2)
+    with pytest.raises(tilewright.Error, match="out of range"):
+        for _ in range(2):  # a GPU reports the fault at the next call
+            compiled(x, tensor([1, index])).cpu()
+
+
+def test_the_environment_chooses_the_simulator(monkeypatch, programs):  # noqa: F811
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "sim")
+    x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in [(24, 32), (16, 32)])
+    check(lambda x, w: functional.linear(x, w).sin(), x, w)
+    assert {program.target for program in programs} == {"sm_90a"}
+
+
+class _Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(True))
+        self.branch, self.head = nn.Conv2d(8, 8, 3, padding=1), nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = functional.max_pool2d(self.stem(x), 3, 2, 1)
+        return self.head(functional.adaptive_avg_pool2d((x + self.branch(x)).relu(), 1).flatten(1))
+
+
+class _Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 16, padding_idx=0)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, activation="gelu", batch_first=True)
+
+    def forward(self, tokens):
+        return self.layer(self.embedding(tokens))[:, -1] @ self.embedding.weight.t()
+
+
+@pytest.mark.parametrize(
+    ("network", "batch"), [(_Residual, lambda: normal(4, 3, 12, 12)), (_Transformer, lambda: integers(0, 11, 4, 7))]
+)
+def test_training_follows_eager_mode(network, batch):
+    def train(module, forward):
+        optimizer, losses = torch.optim.SGD(module.parameters(), 0.05), []
+        for x, labels in batches:
+            optimizer.zero_grad()
+            losses.append(functional.cross_entropy(forward(x), labels))
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses), torch.cat([x.flatten().float() for x in module.state_dict().values()])
+
+    original, batches = network().to(DEVICE), [(batch(), integers(0, 4, 4)) for _ in range(5)]
+    twin = copy.deepcopy(original)
+    assert_close(train(twin, strict(twin)), train(original, original))
+
+
+def test_a_compiled_optimizer_step():
+    def train(wrap):
+        parameter = start.clone().requires_grad_()
+        optimizer = torch.optim.AdamW([parameter], 0.1, foreach=False)
+        step = wrap(optimizer.step)
+        for _ in range(3):
+            parameter.grad = parameter.detach().cos()
+            step()
+        return parameter
+
+    start = normal(4, 5)
+    assert_close(
+        train(lambda step: torch.compile(step, backend="tilewright", options={"strict": True})),
+        train(lambda step: step),
+    )
