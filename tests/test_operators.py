@@ -211,3 +211,9 @@ def test_one_compile_serves_empty_single_and_prime_sizes(where, single_compile):
 @pytest.mark.parametrize("shape", EDGE_SHAPES, ids=str)
 def test_static_empty_single_and_prime_sizes(where, shape):
     check(model_of(_sweeps, normal(*shape)), where, [normal(*shape)])
+
+
+def test_an_empty_constant_may_have_a_dynamic_size(where):
+    b = Builder()
+    model = tilewright.compile(b.model(b.ConstantOfShape(b.Shape(b.input("x", [0, "n"])))), **where)
+    assert model(normal(0, 3))[0].shape == (0, 3)

@@ -9,11 +9,11 @@ _SMALL = 4096
 
 def fold_constants(graph: Graph) -> Graph:
     def fold(tensor: Structured) -> Tensor:
-        if tensor.size.constant is None or not tensor.body.symbols <= set(tensor.axes):
+        if any(extent.constant is None for extent in tensor.shape) or not tensor.body.symbols <= set(tensor.axes):
             return tensor
         if not all(isinstance(operand, Constant) for operand in tensor.operands):
             return tensor
-        if tensor.size.constant > max(_SMALL, sum(operand.size.offset for operand in tensor.operands)):
+        if tensor.size.offset > max(_SMALL, sum(operand.size.offset for operand in tensor.operands)):
             return tensor
         return Constant(interpreter.evaluate(tensor.axes, tensor.body, interpreter.constant_array, {}), tensor.name)
 
