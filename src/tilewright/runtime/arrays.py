@@ -10,6 +10,7 @@ from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
 
 _LINE_BYTES = 64
+_DLPACK_CUDA = 2
 
 
 def aligned_bytes(count: int) -> Array:
@@ -41,7 +42,11 @@ def is_torch(value: object) -> bool:
 
 
 def is_on_gpu(value: Any) -> bool:
-    return not isinstance(value, np.ndarray) and is_torch(value) and value.is_cuda
+    if isinstance(value, np.ndarray):
+        return False
+    if is_torch(value):
+        return bool(value.is_cuda)
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA
 
 
 def to_host(value: Any) -> Array:
@@ -53,6 +58,8 @@ def to_host(value: Any) -> Array:
             if value.dtype == torch.bfloat16
             else value.numpy()
         )
+    elif is_on_gpu(value):
+        raise Error("an input is on the GPU, but the model is not; copy it to the host, or compile for target='cuda'")
     elif not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
         value = np.from_dlpack(value)
     array = np.asarray(value)

@@ -1,7 +1,8 @@
 """Runs a program on an NVIDIA GPU.
 
-Host arrays are copied in and out, and the call waits. PyTorch's CUDA tensors are used where they lie: the call is then
-queued on PyTorch's current stream, takes its memory from PyTorch's allocator, and works inside the caller's own graph.
+A call waits, and returns host arrays; inputs that are on the GPU already are read where they lie. With PyTorch's CUDA
+tensors it is instead queued on PyTorch's current stream, takes its memory from PyTorch's allocator, and works
+inside the caller's own graph.
 """
 
 from __future__ import annotations
@@ -11,16 +12,17 @@ import functools
 import itertools
 import sys
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.program import Program
-from tilewright.runtime import arrays
+from tilewright.runtime import arrays, dlpack
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, open_device
+from tilewright.runtime.cuda_driver import call, driver, open_device, release_with
 from tilewright.runtime.cuda_launch import Function, Replay, Step
 
 _MOST_GRAPHS = 32
@@ -31,7 +33,7 @@ _ACCESS_ALIGNMENT = 16
 class _Allocation:
     def __init__(self, size: int) -> None:
         self.size, self.address = size, int(call(driver.cuMemAlloc, max(size, 1)))
-        weakref.finalize(self, driver.cuMemFree, self.address).atexit = False
+        release_with(self, driver.cuMemFree, self.address)
 
 
 class Status:
@@ -39,7 +41,7 @@ class Status:
 
     def __init__(self) -> None:
         host = call(driver.cuMemHostAlloc, 4, driver.CU_MEMHOSTALLOC_DEVICEMAP)
-        weakref.finalize(self, driver.cuMemFreeHost, host).atexit = False
+        release_with(self, driver.cuMemFreeHost, host)
         self.address = int(call(driver.cuMemHostGetDevicePointer, host, 0))
         self._word = ctypes.c_uint32.from_address(int(host))
         self._word.value = 0
@@ -51,11 +53,11 @@ class Status:
 
 
 class Session:
-    """What one call on host arrays needs to itself."""
+    """What one waiting call needs to itself."""
 
     def __init__(self) -> None:
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        weakref.finalize(self, driver.cuStreamDestroy, self.stream).atexit = False
+        release_with(self, driver.cuStreamDestroy, self.stream)
         self.status, self.memory = Status(), _Allocation(0)
 
     def reserve(self, sizes: Sequence[int]) -> list[int]:
@@ -101,9 +103,9 @@ class CudaExecutable:
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
         with self.device.current():
-            if any(map(arrays.is_on_gpu, inputs)):
+            if any(arrays.is_torch(value) and value.is_cuda for value in inputs):
                 return self._queue(binding, inputs)
-            return self._run_on_host_arrays(binding, list(map(arrays.to_host, inputs)))
+            return self._run_and_wait(binding, inputs)
 
     def launch(self, binding: Binding, tensors: list[int], workspace: int, status: Status, stream: Any) -> None:
         table = [
@@ -115,16 +117,27 @@ class CudaExecutable:
         with self._launching:
             self._replay(binding).run(table, stream)
 
-    def _run_on_host_arrays(self, binding: Binding, inputs: list[Array]) -> list[Array]:
+    def _borrow(self, value: Any, name: str) -> dlpack.Borrowed:
+        borrowed = dlpack.borrow(value)
+        if not borrowed.is_row_major or borrowed.address % _ACCESS_ALIGNMENT or borrowed.device_number:
+            raise Error(f"input {name!r} must be row-major, 16-byte aligned and on the first GPU; pass a copy of it")
+        call(driver.cuStreamSynchronize, driver.CUstream(driver.CU_STREAM_LEGACY))
+        return borrowed
+
+    def _run_and_wait(self, binding: Binding, inputs: Sequence[Any]) -> list[Array]:
+        named = enumerate(zip(inputs, self.program.inputs, strict=True))
+        borrowed = {n: self._borrow(value, x.name) for n, (value, x) in named if arrays.is_on_gpu(value)}
+        inputs = [np.empty(0) if n in borrowed else arrays.to_host(value) for n, value in enumerate(inputs)]
         outputs = [
             arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
         ]
         with self._launching:
             session = self._sessions.pop() if self._sessions else Session()
         workspace, *addresses = session.reserve(
-            [binding.slot_offsets[-1], *(array.nbytes for array in inputs + outputs)]
+            [binding.slot_offsets[-1], *(array.nbytes for array in (*inputs, *outputs))]
         )
         session.upload(addresses[: len(inputs)], inputs)
+        addresses = [borrowed[n].address if n in borrowed else address for n, address in enumerate(addresses)]
         self.launch(binding, addresses, workspace, session.status, session.stream)
         for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
             if array.nbytes:
@@ -140,7 +153,7 @@ class CudaExecutable:
         torch = sys.modules["torch"]
         tensors = []
         for value, signature in zip(inputs, self.program.inputs, strict=True):
-            if not arrays.is_on_gpu(value) or value.device.index != 0:
+            if not arrays.is_torch(value) or not value.is_cuda or value.device.index != 0:
                 raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
             value = value.contiguous()
             tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)

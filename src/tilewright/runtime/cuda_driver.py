@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import functools
+import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +17,7 @@ try:
 except ImportError:
     raise Error("running on an NVIDIA GPU needs cuda-bindings: pip install 'tilewright[cuda]'") from None
 
-__all__ = ["Device", "call", "driver", "encode_tensor_map", "open_device"]
+__all__ = ["Device", "call", "driver", "encode_tensor_map", "open_device", "release_with"]
 
 _TENSOR_MAP_BYTES = 128
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only moves bits
@@ -71,6 +73,21 @@ class Device:
 @functools.cache
 def open_device() -> Device:
     return Device()
+
+
+def release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> None:
+    """The collector may run on any thread, in a forked child, or during somebody's stream capture."""
+    process, device = os.getpid(), open_device()
+
+    def finalize() -> None:
+        if os.getpid() == process:
+            exchange = driver.cuThreadExchangeStreamCaptureMode
+            with contextlib.suppress(Error), device.current():
+                mode = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                release(handle)
+                exchange(mode)
+
+    weakref.finalize(owner, finalize).atexit = False
 
 
 def encode_tensor_map(tensor_map: TensorMap, address: int, value: Callable[[Index], int]) -> bytes:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device
+from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device, release_with
 
 _MOST_SPREAD = 4  # with more workgroups than this for each unit, crowding hardly matters
 _RESERVED_BYTES = 1024  # of shared memory, for each workgroup
@@ -26,7 +25,7 @@ class Function:
     @functools.cached_property
     def handle(self) -> Any:
         module = call(driver.cuModuleLoadData, self.kernel.code + b"\0")
-        weakref.finalize(self, driver.cuModuleUnload, module).atexit = False
+        release_with(self, driver.cuModuleUnload, module)
         handle = call(driver.cuModuleGetFunction, module, self.kernel.name.encode())
         # Neighbouring kernels that divide the on-chip memory differently cannot share a multiprocessor.
         settings = {
@@ -130,9 +129,9 @@ class Graph:
         finally:
             graph = driver.cuStreamEndCapture(stream)[1]
             driver.cuStreamDestroy(stream)
-        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        release_with(self, driver.cuGraphDestroy, graph)
         self.executable = call(driver.cuGraphInstantiate, graph, 0)
-        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+        release_with(self, driver.cuGraphExecDestroy, self.executable)
 
     def launch(self, stream: Any) -> None:
         call(driver.cuGraphLaunch, self.executable, stream)
