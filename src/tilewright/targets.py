@@ -43,7 +43,6 @@ class CopyEngine:
     most_axes: int
     longest_side: int
     largest_step: int
-    panel_bytes: tuple[int, ...]  # the swizzled row widths, widest first
     corner_bits: tuple[int, ...]  # of a window's corners and offsets, for 1, 2 and 3 spatial axes
 
 
@@ -112,7 +111,6 @@ SM_90A = Target(
         most_axes=5,
         longest_side=256,
         largest_step=8,
-        panel_bytes=(128, 64, 32),
         corner_bits=(16, 8, 5),
     ),
 )

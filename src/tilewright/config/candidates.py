@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright.config.contraction import ContractionSchedule, smallest_stride
+from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig, Pair
+from tilewright.config.staged import LINE_BYTES
 from tilewright.dispatch.ir import Contraction, Dispatch
 from tilewright.dispatch.packing import register_tile
 from tilewright.dispatch.splitting import peel_borders, split_reduction
@@ -18,7 +20,6 @@ from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction, Target
 
-_LINE_BYTES = 128
 _MOST_STAGES = 10
 _COMBINING_BYTES = 6 << 10  # left free, so that the kernel that combines a split can wait on the same unit
 # The fewest operand stages that make each choice of epilogue and store stages worth having.
@@ -50,7 +51,9 @@ def candidates(dispatch: Dispatch, target: Target, is_split: bool) -> Iterator[C
     for config in _cpu_tilings(contraction, target) if target.is_cpu else _gpu_tilings(contraction, target):
         if (part := covered(config.patch)) and part.contraction:
             schedule = ContractionSchedule(part, target, config)
-            yield from (x for x in ([schedule] if target.is_cpu else _with_staging(schedule)) if not x.problem())
+            yield from (
+                x for x in ([schedule] if target.is_cpu else _with_staging(schedule)) if not contraction_problem(x)
+            )
 
 
 def _useful(tiles: list[int], run: Run) -> list[int]:
@@ -80,7 +83,7 @@ def _matrix_tiles(contraction: Contraction, matrix: MatrixInstruction, line: int
 
 
 def _gpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringConfig]:
-    line = _LINE_BYTES // contraction.left.dtype.bytes
+    line = LINE_BYTES // contraction.left.dtype.bytes
     if matrix := target.matrix_for(contraction.left.dtype):
         tiles, thread = list(_matrix_tiles(contraction, matrix, line)), (1, 2)
     else:
@@ -163,7 +166,7 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
     def changed(**fields: Any) -> ContractionSchedule:
         return dataclasses.replace(schedule, config=dataclasses.replace(schedule.config, **fields))
 
-    unit = changed(stages=0, epilogue_stages=1, store_stages=1) if schedule.uses_matrix else changed(stages=0)
+    unit = changed(stages=0, epilogue_stages=1, store_stages=1) if schedule.matrix else changed(stages=0)
     epilogue_bytes = sum(tile.bytes for tile in unit.epilogue_tiles)
     store_bytes = unit.result_piece.bytes * unit.consumer_subgroups if unit.result_piece else 0
     room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + store_bytes
@@ -178,6 +181,6 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
                 "store_stages": store_bytes and store_stages,
             }
             yield changed(**fields)
-            if schedule.uses_matrix and math.prod(schedule.config.workgroup) >= 128 * 96:
+            if schedule.matrix and math.prod(schedule.config.workgroup) >= 128 * 96:
                 yield changed(**fields, cluster=2)
             return

@@ -1,8 +1,8 @@
 """Estimates the time of a contraction's config, in cycles. Only the ranking matters.
 
 On a GPU a step takes as long as its busiest resource: the matrix unit, the bandwidth of staged memory, or the copy
-engine, which pays by the row and by the box. Tiles add their epilogues, waves round the tiles up,
-and the whole cannot beat the memory's bandwidth.
+engine, which pays by the row and by the box. Tiles add their epilogues, waves round the tiles up, and the whole
+cannot beat the memory's bandwidth.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright.config.contraction import ContractionSchedule, Staged
+from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.lowering import LoweringConfig
+from tilewright.config.staged import LINE_BYTES, Staged
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import peel_borders
 from tilewright.graph import scalar
@@ -22,8 +23,6 @@ from tilewright.indexing.maps import trip_count
 
 Sizes = Mapping[Symbol, int]
 
-_LINE_BYTES = 128
-
 
 @dataclass(frozen=True)
 class Weights:
@@ -31,18 +30,18 @@ class Weights:
 
     staged_write: float = 0.26  # against a read of the same bytes
     clipped_row: float = 0.89  # more for a row that runs past the end of its axis
-    row: float = 0.43
+    row: float = 0.43  # of a box, on one unit's copy engine
     line: float = 0.082
     pixel_row: float = 0.041  # more in im2col mode
-    stepped_row: float = 0.63
-    straddle: float = 2
+    stepped_row: float = 0.63  # more with a stride
+    straddle: float = 2  # more for a row that lies across two cache lines
     box: float = 19
     step: float = 35
     lone_step: float = 65  # a team that has the unit to itself cannot hide its own waits
-    refill: float = 0.42
+    refill: float = 0.42  # these three make up the time that a slot takes to go round
     holding: float = 2.5
-    narrow_read: float = 3.2  # more for reading the narrowest panels, whose swizzle leaves bank conflicts
     latency: float = 950
+    narrow_read: float = 3.2  # more for reading across the narrowest panels
     overlap: float = 0.17  # how much of the copies' time shows even when they are not the busiest
     tile: float = 220
     stored_byte: float = 0.014
@@ -51,15 +50,15 @@ class Weights:
     chip_row: float = 0.0051  # the cache's bandwidth, over all units
     chip_line: float = 0.0058
     chip_straddle: float = 0.0058
-    unshared: float = 1.2
+    unshared: float = 1.2  # more for an operand that no other unit wants at the same time
     chip_power: float = 0.004  # traffic that is hidden still costs power, and so clock speed
-    memory: float = 1.2
+    memory: float = 1.2  # against the nominal bandwidth
     memory_sharpness: float = 3.4
     first_step: float = 0.17  # nothing hides the first step's copies
     team: float = 160
     start: float = 2800
-    cluster: float = 3100
-    combine: float = 1200
+    cluster: float = 3100  # to launch as one
+    combine: float = 1200  # for the second kernel of a split
     combine_share: float = 0.64
     partial_byte: float = 0.00056
 
@@ -98,13 +97,13 @@ class _Copy:
         clipped = sum((last + start) % period < extent < (last + start) % period + width for start, width in panels)
         share = layout.minor / (last + layout.minor) if operand.needs_zeros else 1
         size = operand.value.dtype.bytes
-        grain = math.gcd(_LINE_BYTES, *(step.alignment * size for step in (*tensor_map.strides[1:], run.inner_extent)))
+        grain = math.gcd(LINE_BYTES, *(step.alignment * size for step in (*tensor_map.strides[1:], run.inner_extent)))
         return _Copy(
             rows=rows * len(panels),
-            lines=rows * sum(width for _, width in panels) * size / _LINE_BYTES,
+            lines=rows * sum(width for _, width in panels) * size / LINE_BYTES,
             clipped_rows=rows * clipped * share,
             stepped_rows=rows * len(panels) * (max(tensor_map.steps) > 1),
-            straddles=rows * sum(max(0, width * size - grain) for _, width in panels) / _LINE_BYTES,
+            straddles=rows * sum(max(0, width * size - grain) for _, width in panels) / LINE_BYTES,
             pixel_rows=rows * len(panels) * bool(tensor_map.corners),
             boxes=len(panels) * (len(operand.halo.boxes) if operand.halo else 1),
         )
@@ -148,7 +147,7 @@ class Estimate:
         ]
         self.has_box_store = bool(piece and piece.copy)
         self.teams = schedule.consumer_subgroups // 4
-        self.instruction = self.target.matrix_for(schedule.contraction.left.dtype)
+        self.instruction = schedule.matrix
         tiles_read = [x for x in scalar.loads(*schedule.dispatch.values) if x.symbols >= set(dispatch.loops)]
         slowness = {0: 1 / 4, 1: 1 / 24}.get(self.config.epilogue_stages, 1 / 64)
         self.epilogue_reads = len(tiles_read) * height * width * slowness
@@ -195,7 +194,7 @@ class Estimate:
             arithmetic, reading = arithmetic * (1 + 6 / config.subgroup[0] + 6 / config.subgroup[1]), 0
         left, right = self.copies
         copying = left.cycles(weights) / self.taps + right.cycles(weights)
-        staging = (reading + weights.staged_write * self.staged_bytes) / _LINE_BYTES
+        staging = (reading + weights.staged_write * self.staged_bytes) / LINE_BYTES
 
         waves = -(-tiles // target.units)
         together = min(waves, config.occupancy)
@@ -207,8 +206,7 @@ class Estimate:
             / together
         )
         step = (
-            max(max(arithmetic, reading / _LINE_BYTES) + waiting, staging, copying, starving)
-            + weights.overlap * copying
+            max(max(arithmetic, reading / LINE_BYTES) + waiting, staging, copying, starving) + weights.overlap * copying
         )
         storing = self.result_bytes * weights.stored_byte + self.result_rows * (
             weights.box_row if self.has_box_store else weights.lane_row

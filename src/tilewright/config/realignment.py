@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.copies import Axis, Side, axes_of, plan_copy
+from tilewright.config.staged import LINE_BYTES
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_of
 from tilewright.graph import scalar
@@ -87,7 +88,7 @@ def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, contractio
     depth = contraction.depth
     if not isinstance(operand, Load) or operand.lookups:
         return False
-    width = engine.panel_bytes[0] // operand.dtype.bytes
+    width = LINE_BYTES // operand.dtype.bytes
     step = width // 4 if depth[-1].extent.alignment % (width // 4) == 0 else width
     along_depth = Side(Run(free), _BOX, _BOX), Side(Run(depth, step), width, step, needs_zeros=True)
     along_free = Side(Run(depth), _BOX, _BOX, needs_zeros=True), Side(Run(free, width), width, width)

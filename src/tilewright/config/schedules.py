@@ -1,6 +1,7 @@
 """The kernels of a dispatch under a config. There are several where some workgroups must wait for others."""
 
 from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
@@ -36,8 +37,11 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
 
 
 def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Schedule:
-    kind = ContractionSchedule if dispatch.contraction else SweepSchedule
-    schedule = kind(unroll_and_jam(dispatch, config.jam), target, config)
-    if problem := schedule.problem():
+    schedule: Schedule
+    if dispatch.contraction:
+        problem = contraction_problem(schedule := ContractionSchedule(dispatch, target, config))
+    else:
+        problem = (schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam), target, config)).problem()
+    if problem:
         raise Error(f"{config} cannot be used on {target.name}: {problem}")
     return schedule

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 
 from tilewright.buffers import Buffer, Space
-from tilewright.config.contraction import STAGING_ALIGNMENT
+from tilewright.config.staged import STAGING_ALIGNMENT
 from tilewright.dispatch.ir import read
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.matrix import emit_mma

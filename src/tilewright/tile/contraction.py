@@ -20,6 +20,7 @@ from collections.abc import Callable
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.config.registers import plan_registers
 from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -92,7 +93,7 @@ class _Generator:
         if self.target.is_cpu:
             roles: tuple[Role, ...] = (Role("all", 1, body),)
         else:
-            producer, consumer = self.schedule.register_budgets
+            *_, producer, consumer = plan_registers(self.schedule)
             is_uneven = producer != consumer
             roles = (
                 Role("producer", PRODUCER_SUBGROUPS, _part(body, fills=True), producer if is_uneven else None),
@@ -133,7 +134,7 @@ class _Generator:
         left, right = self._operands()
         accumulator = Fragment("accumulator", DType.FLOAT32, self.schedule.accumulator)
         (height, width), depth, cluster = self.config.workgroup, self.config.reduction, self.config.cluster
-        if self.schedule.uses_matrix:
+        if self.schedule.matrix:
             drain: Statement = Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth)
         else:
             drain = _multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL)

@@ -8,7 +8,8 @@ import math
 from typing import TypeVar
 
 from tilewright.buffers import Buffer, Space
-from tilewright.config.contraction import PRODUCER_SUBGROUPS, Staged
+from tilewright.config.contraction import PRODUCER_SUBGROUPS
+from tilewright.config.staged import Staged
 from tilewright.dispatch.ir import read
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar

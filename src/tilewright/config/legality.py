@@ -1,0 +1,90 @@
+"""Whether a contraction's config fits the target. A refusal gives the arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from tilewright.config.contraction import FMA_LANES, PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.config.registers import RegisterPlan, plan_registers
+from tilewright.indexing.maps import trip_count
+from tilewright.targets import MatrixInstruction
+
+_DEPTH_BYTES = 32  # of one matrix instruction
+_INSTRUCTION_REGISTERS = 26  # what the assembler wants beside one instruction's accumulators, before any sharing
+
+
+def contraction_problem(schedule: ContractionSchedule) -> str | None:
+    return schedule.config.tiling_problem() or next(_problems(schedule), None)
+
+
+def _problems(schedule: ContractionSchedule) -> Iterator[str]:
+    """Each check may rely on those before it."""
+    yield from _cpu_problems(schedule) if schedule.target.is_cpu else _gpu_problems(schedule)
+    if schedule.staging_bytes > schedule.staging_limit:
+        yield f"it stages {schedule.staging_bytes} bytes, and {schedule.target.name} has {schedule.staging_limit}"
+
+
+def _cpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
+    config, target = schedule.config, schedule.target
+    if config.thread != (1, target.float_vector):
+        yield f"the thread tile must be one vector, (1, {target.float_vector})"
+    if {config.stages, config.occupancy, config.cluster, *config.padding} != {1} or config.patch:
+        yield "a CPU has one stage, and no clusters, padding or patches"
+    if (needed := math.prod(config.lanes) + config.lanes[1] + 1) > target.registers:
+        yield f"a subgroup tile of {config.subgroup} needs {needed} vector registers, of {target.registers}"
+
+
+def _gpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
+    config, consumers = schedule.config, schedule.consumer_subgroups
+    if (depth_bytes := config.reduction * schedule.contraction.left.dtype.bytes) % _DEPTH_BYTES:
+        yield f"a reduction step of {depth_bytes} bytes must be a multiple of {_DEPTH_BYTES}"
+    if consumers % PRODUCER_SUBGROUPS or consumers > 3 * PRODUCER_SUBGROUPS:
+        yield f"there are {consumers} consumer subgroups; use 4, 8 or 12"
+    registers = plan_registers(schedule)
+    if schedule.matrix:
+        yield from _matrix_problems(schedule, schedule.matrix, registers)
+    elif any(map(int.__mod__, config.lanes, FMA_LANES)) or config.store_stages or config.epilogue_stages:
+        yield f"without a matrix instruction, lanes form a grid of {FMA_LANES} and store directly"
+    if registers.accumulators + registers.working > registers.consumer:
+        yield f"{registers.accumulators} accumulators + {registers.working} exceed {registers.consumer} registers"
+    if config.stages < 2:
+        yield "a slot is released only once the next is in use, so there must be at least 2 stages"
+    can_share = not schedule.has_lane_copies and schedule.operands[1].layout.major % (8 * config.cluster) == 0
+    if config.cluster > (2 if can_share else 1):
+        yield "a cluster is 2 workgroups whose operands the copy engine loads, each half of the right one"
+    if config.patch or config.halo_stages:
+        yield from _patch_problems(schedule)
+
+
+def _matrix_problems(
+    schedule: ContractionSchedule, matrix: MatrixInstruction, registers: RegisterPlan
+) -> Iterator[str]:
+    (rows, columns), right = schedule.config.subgroup, schedule.operands[1]
+    if rows % matrix.rows or columns % 16 or columns > matrix.most_columns:
+        yield f"{matrix.name} takes rows in {matrix.rows}s, and up to {matrix.most_columns} columns in 16s"
+    if (needed := columns // 2 + _INSTRUCTION_REGISTERS) > registers.at_launch:
+        yield f"one {matrix.name} needs {needed} registers, and the launch has {registers.at_launch}"
+    takes_whole_panels = right.minor_axis == 0 and (schedule.config.grid[1] > 1 or right.halo)
+    if takes_whole_panels and columns % right.layout.panel_width:
+        yield f"teams must start on a panel of {right.layout.panel_width} columns"
+
+
+def _patch_problems(schedule: ContractionSchedule) -> Iterator[str]:
+    config, over_depth = schedule.config, schedule.contraction.sums_over_pixels
+    image, other = schedule.operands[over_depth], schedule.operands[not over_depth]
+    if not config.patch or not schedule.matrix or schedule.has_lane_copies or not image.halo or other.has_taps:
+        yield "a patch needs the matrix instruction, and one image whose pixels the copy engine can address"
+        return
+    pixels, run = config.reduction if over_depth else config.workgroup[0], image.runs[image.minor_axis]
+    if math.prod(config.patch) != pixels or config.patch[1] % (8 if over_depth or config.patch[0] % 8 == 0 else 64):
+        yield f"a patch of {config.patch} must be the tile's {pixels} pixels, in evenly spaced groups of 8"
+    taps, count = image.halo.taps, trip_count(image.halo.taps).constant
+    if not taps or not count or not run.blocked or taps != set(run.loops[-1 - len(taps) : -1]):
+        yield "a patch needs filter taps just outside channels that are taken in blocks"
+    elif over_depth:
+        holds_all_taps = config.workgroup[1] == count * run.multiple and image.layout.panel_width == run.multiple
+        if not holds_all_taps or config.halo_stages or config.cluster > 1:
+            yield f"the tile must hold one panel of each of {count} taps, with no cluster or halo stages"
+    elif config.halo_stages < 1 or run.multiple != config.reduction:
+        yield "a patch of results needs halo stages, and channels padded to the reduction step"

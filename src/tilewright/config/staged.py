@@ -1,0 +1,128 @@
+"""Tiles in staged memory: their panels, their swizzle, and the copies that fill them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.buffers import TensorMap
+from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
+from tilewright.config.lowering import Pair
+from tilewright.dispatch.ir import buffer_of
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.indexing.expression import ceil_divide, variable
+from tilewright.indexing.layout import PanelLayout, Swizzle
+from tilewright.indexing.loops import Run
+from tilewright.targets import CopyEngine
+
+STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
+LINE_BYTES = 128  # all banks once, and a line of the cache
+_ACCESS_BYTES = 16  # one lane's widest access
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A tile of `value` over two runs, on its way through staged memory."""
+
+    value: Scalar
+    runs: tuple[Run, Run]
+    minor_axis: int
+    layout: PanelLayout
+    copy: BulkCopy | None  # None if lanes must copy it
+    needs_zeros: bool = False  # past the end of the minor run
+
+    @property
+    def halo(self) -> Halo | None:
+        return self.copy.halo if self.copy else None
+
+    @property
+    def has_taps(self) -> bool:
+        return bool(self.halo and self.halo.taps)
+
+    @cached_property
+    def panel_maps(self) -> list[tuple[int, TensorMap]]:
+        """Where each panel starts, and a map whose box takes only the part of it that is used.
+
+        A row that runs past the end of its axis takes the engine several times as long as one that does not.
+        """
+        assert self.copy
+        layout, run, tensor_map = self.layout, self.copy.minor, self.copy.tensor_map
+        grain, inner = _ACCESS_BYTES // self.value.dtype.bytes, run.inner_extent.constant
+        tile = variable("tile", ceil_divide(run.extent, layout.minor))
+        maps = []
+        for start in range(0, layout.minor, layout.panel_width):
+            width = min(layout.panel_width, layout.minor - start)
+            first = run.values(tile % tile.extent * layout.minor + start)[run.loops[-1]].constant
+            if inner and first is not None and not self.needs_zeros:
+                width = min(width, -(-(inner - first) // grain) * grain)
+            if width > 0:
+                maps.append((start, dataclasses.replace(tensor_map, box=(width, *tensor_map.box[1:]))))
+        return maps
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+
+
+def _stage(
+    engine: CopyEngine | None,
+    value: Scalar,
+    runs: tuple[Run, Run],
+    minor: int,
+    sides: tuple[Side, Side],
+    grain: int = 1,
+) -> Staged:
+    """`sides` are the major and the minor one. The copy may round the minor run up to `grain`."""
+    size = value.dtype.bytes
+    swizzle = Swizzle(sides[1].length, _ACCESS_BYTES // size, LINE_BYTES // size)
+    layout, copy = PanelLayout(sides[0].tile, sides[1].tile, swizzle.row_width, swizzle), None
+    if engine and isinstance(value, Load) and not value.lookups:
+        copy = plan_copy(engine, buffer_of(value), value.map, *sides)
+    if copy and grain > 1:
+        copy = copy.reaching_into_padding(grain)
+    if copy and copy.halo:  # taps are shifts along the rows, so they take no room across them
+        width = runs[minor].multiple if copy.halo.taps else layout.minor
+        layout = PanelLayout(copy.halo.rows, width, layout.panel_width, swizzle)
+    return Staged(value, runs, minor, layout, copy, sides[1].needs_zeros)
+
+
+def stage_along_depth(
+    engine: CopyEngine | None, value: Scalar, runs: tuple[Run, Run], tile: Pair, shares: int
+) -> Staged:
+    """An operand that is contiguous in its depth, in the narrowest panel that holds a step."""
+    widths = _panel_widths(value)
+    panel = min((width for width in widths if width >= tile[1]), default=widths[0])
+    rows = tile[0] // shares
+    if shares == 1 and not runs[0].patch:  # what lies past the last row reaches no result
+        rows = min(rows, runs[0].extent.constant or rows)
+    return _stage(
+        engine, value, runs, 1, (Side(runs[0], rows, tile[0]), Side(runs[1], panel, tile[1], needs_zeros=True))
+    )
+
+
+def stage_across_depth(
+    engine: CopyEngine | None, value: Scalar, runs: tuple[Run, Run], tile: Pair, shares: int, teams: int
+) -> Staged:
+    """An operand that is contiguous in its free run, in the widest panel that stays within the innermost loop."""
+    widths = _panel_widths(value)
+    period = runs[0].shape[-1].alignment if len(runs[0].loops) > 1 else 0
+    is_within = period % tile[0] == 0 and teams == 1
+    panel = next((width for width in widths if is_within or period % width == 0), widths[0])
+    sides = Side(runs[1], tile[1] // shares, tile[1], needs_zeros=True), Side(runs[0], panel, tile[0])
+    return _stage(engine, value, runs, 0, sides, grain=_ACCESS_BYTES // value.dtype.bytes)
+
+
+def stage_like_results(
+    engine: CopyEngine, load: Load, runs: tuple[Run, Run], tile: Pair, team_columns: int
+) -> Staged | None:
+    """A tile over the rows and columns, if each team's columns can be cut into panels."""
+    panel = next((width for width in _panel_widths(load) if team_columns % width == 0), None)
+    if panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
+        return None
+    return _stage(engine, load, runs, 1, (Side(runs[0], tile[0], tile[0]), Side(runs[1], panel, tile[1])))
+
+
+def _panel_widths(value: Scalar) -> list[int]:
+    """Those that have a swizzle, the widest first."""
+    return [LINE_BYTES // value.dtype.bytes // divisor for divisor in (1, 2, 4)]
