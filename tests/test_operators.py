@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
-from support import check, integers, model_of, normal
+from support import Builder, check, integers, model_of, normal
 
+import tilewright
 from tilewright.frontends.onnx.operators import TRANSLATORS
 
 END = 2**63 - 1

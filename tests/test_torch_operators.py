@@ -107,6 +107,10 @@ def test_a_written_cast_rounds():
     )
 
 
+def test_a_float_wraps_into_a_byte():
+    check(lambda x: x.to(torch.uint8), tensor([-2.5, 3.9, 300.0]))
+
+
 def test_long_half_products_add_up_in_float32():
     right = torch.ones(6000, 8, dtype=torch.float16, device=DEVICE)
     right[3001:] = -1
@@ -163,6 +167,15 @@ def test_repeated_indices_add_up():
         )
 
     check(function, normal(5, 4, grad=True), integers(0, 4, 30), integers(0, 4, 30))
+
+
+def test_a_number_is_written_under_a_mask():
+    def function(x):
+        y = x * 2
+        y[x[:, 0] > 0] = 3.0
+        return y
+
+    check(function, normal(6, 6, grad=True))
 
 
 def test_indices_on_axes_that_lie_apart():

@@ -46,7 +46,7 @@ class Region:
             node: storage_order(example) if isinstance(example := example_of(node), torch.Tensor) else []
             for node in (*inputs, *outputs)
         }
-        self._frozen = [node for node in inputs if node in frozen and _has_static_shape(node)]
+        self._frozen = [node for node in inputs if node in frozen and _may_be_constant(node, device)]
         self.size_names = list(size_names)
         sizes = Sizes(size_names, {})
         self._strides = [sizes.shape(example_of(node).stride()) for node in outputs]
@@ -58,7 +58,8 @@ class Region:
         # A size is never negative, but an integer argument may be.
         model = self._model(frozen, tuple(item for item in sizes.items() if item[1] < 0))
         carriers = [
-            torch.empty((0, sizes[signature.name]), device=self._device) for signature in model.inputs[len(tensors) :]
+            torch.empty((0, sizes[signature.name]), dtype=torch.float32, device=self._device)
+            for signature in model.inputs[len(tensors) :]
         ]
         values = {size(name): value for name, value in sizes.items()}
         return [
@@ -136,8 +137,9 @@ def _transposed(x: Tensor, order: list[int]) -> Tensor:
     return x if order == sorted(order) else views.transpose(x, order)
 
 
-def _has_static_shape(node: Node) -> bool:
-    return isinstance(example := example_of(node), torch.Tensor) and all(isinstance(n, int) for n in example.shape)
+def _may_be_constant(node: Node, device: torch.device) -> bool:
+    example = example_of(node)
+    return getattr(example, "device", None) == device and all(isinstance(extent, int) for extent in example.shape)
 
 
 def _from_host(array: Array) -> torch.Tensor:

@@ -76,6 +76,8 @@ class Call:
             value = views.full((), scalar.literal(value, dtype or self.dtype))
         if not isinstance(value, Tensor):
             raise Error(f"argument {key!r} must be a tensor or a real number")
+        if value.dtype.is_float and dtype and not dtype.is_float and dtype is not DType.BOOL and dtype.bytes < 4:
+            value = elementwise.cast(value, DType.INT64)  # PyTorch wraps what does not fit, where a cast saturates
         return elementwise.cast(value, dtype) if dtype and value.dtype is not dtype else value
 
     def index(self, key: str) -> Index:

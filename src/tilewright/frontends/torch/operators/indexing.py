@@ -4,7 +4,8 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import pairwise, views
+from tilewright.graph.ops import elementwise, pairwise, views
+from tilewright.indexing.expression import ONE
 
 _COMBINERS = {
     None: None,
@@ -41,6 +42,10 @@ def _index(call: Call) -> Tensor:
 @translates("index_put.default")
 def _index_put(call: Call) -> Tensor:
     combiner, values = "add" if call["accumulate"] else None, call.operand("values", call.dtype)
+    mask, *others = call["indices"]
+    if mask and mask.dtype is DType.BOOL and not others and not combiner and values.size is ONE:
+        mask = views.reshape(mask, [*mask.shape, *[ONE] * (call.x.rank - mask.rank)])
+        return elementwise.where(mask, views.reshape(values, []), call.x)
     return pairwise.put_coordinates(combiner, call.x, _coordinates(call), values, call.name)
 
 

@@ -12,9 +12,7 @@ from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, total
 
 TRANSLATORS |= {
-    **dict.fromkeys(
-        ["alias", "clone", "detach", "lift_fresh_copy", "prims::convert_element_type"], lambda call: call.x
-    ),
+    **dict.fromkeys(["alias", "clone", "detach", "lift_fresh_copy"], lambda call: call.x),
     **dict.fromkeys(
         ["squeeze", "unsqueeze", "view.default"],
         lambda call: views.reshape(call.x, call.shape),
@@ -42,11 +40,11 @@ TRANSLATORS |= {
 }
 
 
-@translates("_to_copy")
+@translates("_to_copy", "prims::convert_element_type")
 def _convert(call: Call) -> Tensor:
     if call["pin_memory"]:
         raise Error("pinned memory is not supported")
-    return call.x
+    return call.operand(0, call.dtype)
 
 
 @translates("arange.start_step", "prims::iota")
