@@ -269,6 +269,12 @@ def test_order_statistics_with_nan():
 def test_means_and_edges_that_gather_gradients():
     def function(x, index):
         mean = x.scatter_reduce(0, index, x * 2, "mean")
-        return mean, x.take(index), x.logcumsumexp(1), functional.pad(x[None], (2, 1, -1, 3), mode="replicate")
+        return (
+            mean,
+            x.take(index),
+            x.take(index[0, 0]),
+            x.logcumsumexp(1),
+            functional.pad(x[None], (2, 1, -1, 3), mode="replicate"),
+        )
 
     check(function, normal(4, 5, grad=True), integers(0, 3, 4, 5))

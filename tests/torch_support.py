@@ -17,6 +17,7 @@ def backend(monkeypatch):
     if "tilewright" not in torch.compiler.list_backends(exclude_tags=()):
         torch._dynamo.register_backend(compile_module, name="tilewright")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.set_num_threads(1)  # its threads spin, which starves the other test processes
     torch.compiler.reset()
     torch.manual_seed(0)
 

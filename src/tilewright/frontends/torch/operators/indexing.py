@@ -21,6 +21,7 @@ _COMBINERS = {
 TRANSLATORS |= {
     "embedding": lambda call: views.take(call.x, call["indices"], 0, call.name, wraps=False),
     "gather.default": lambda call: views.take_along(call.along, call.vector("index"), call.axis(), call.name),
+    "take": lambda call: views.take(views.reshape(call.x, [call.x.size]), call["index"], 0, call.name),
     "index_select.default": lambda call: views.take(
         call.along, call.vector("index"), call.axis(), call.name, wraps=False
     ),
