@@ -105,6 +105,17 @@ def test_a_halo_does_not_spread_an_infinite_pixel_to_taps_that_miss_it(force, gp
     np.testing.assert_array_equal(np.isfinite(model(**inputs)[0].astype(np.float32)), expected)
 
 
+@pytest.mark.parametrize("directions", [1, 4])
+def test_a_cluster_may_start_past_the_last_pixel_of_a_lone_image(directions, force, gpu):
+    def choose(configs):
+        return next(
+            x for x in configs if x.cluster == 2 and not x.patch and x.padding[0] == 1 and x.workgroup[0] == 128
+        )
+
+    force(choose)
+    check_convolution(1, 64, 128, [(7, 3, 1, 1, 1), (11, 3, 1, 1, 1)], directions=directions, **gpu)
+
+
 def test_a_last_band_of_tiles_may_be_narrower(force, gpu):
     force(lambda configs: next(x for x in configs if x.workgroup == (64, 16)))
     check_product(130, 16 * 17, 24, **gpu)

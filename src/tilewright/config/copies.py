@@ -22,7 +22,7 @@ from typing import NamedTuple
 from tilewright.buffers import Buffer, TensorMap
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, round_up, variable
 from tilewright.indexing.loops import Nest, Run
-from tilewright.indexing.maps import IndexMap, offset_of
+from tilewright.indexing.maps import IndexMap, Shape, offset_of
 from tilewright.targets import CopyEngine
 
 _SWIZZLE_ROWS = 8
@@ -83,6 +83,17 @@ class Axis(NamedTuple):
         return not (isinstance(self.coordinate, Symbol) and self.coordinate.extent is self.extent)
 
 
+class _Box(NamedTuple):
+    major: Run
+    axes: tuple[Axis, ...]
+    coordinates: tuple[Index, ...]
+    lengths: tuple[int, ...]
+    steps: tuple[int, ...]
+    corners: tuple[Shape, Shape] | None = None
+    window_offsets: tuple[Index, ...] = ()
+    halo: Halo | None = None
+
+
 class _UnsuitableError(Exception):
     pass
 
@@ -110,35 +121,33 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
     channels, step = _take(axes, minor.run.loops[-1])
     _require(step == 1 and channels.stride is ONE and _ends_in_zeros(minor, channels))
 
-    corners = halo = None
-    offsets: tuple[Index, ...] = ()
-    if major.run.patch:
-        _require(not by_pixels)
-        across, down, halo = _patch_axes(axes, major)
-        axes = [channels, across[0], down[0], *_merge_axes(axes, major.run, minor.run)]
-        padding = (1,) * (len(axes) - 3)
-        box, steps = (minor.length, across[1], down[1], *padding), (1, across[2], down[2], *padding)
-        coordinates = tuple(axis.coordinate for axis in axes)
-    elif not by_pixels:
-        _require(_stays_in_inner_loop(major))
-        rows, step = _take(axes, major.run.loops[-1]) if major.run.loops else (unit, 1)
-        _require(not major.run.loops or _ends_in_zeros(major, rows))
-        axes = [channels, rows, *_merge_axes(axes, major.run, minor.run)]
-        padding = (1,) * (len(axes) - 2)
-        box, steps = (minor.length, major.length * step, *padding), (1, step, *padding)
-        coordinates = tuple(axis.coordinate for axis in axes)
+    if by_pixels:
+        box = _pixel_box(engine, axes, channels, major, minor, unit)
     else:
-        _require(major.run.loops and major.run.is_flat)
-        axes, coordinates, steps, corners, offsets = _pixel_axes(engine, axes, channels, major, minor, unit)
-        box = minor.length, major.length
-
-    _require(len(axes) <= engine.most_axes and max(box) <= engine.longest_side and max(steps) <= engine.largest_step)
-    for distance in (start, *(axis.stride for axis in axes[1:])):
+        box = _tiled_box(axes, channels, major, minor, unit)
+    _require(len(box.axes) <= engine.most_axes and max(box.steps) <= engine.largest_step)
+    _require(max(box.lengths) <= engine.longest_side and _starts_aligned(engine, buffer, box.coordinates[0], minor))
+    extents, strides = tuple(axis.extent for axis in box.axes), tuple(axis.stride for axis in box.axes)
+    for distance in (start, *strides[1:]):
         _require(distance.is_nonnegative and distance.alignment * buffer.dtype.bytes % engine.alignment_bytes == 0)
-    _require(_starts_aligned(engine, buffer, coordinates[0], minor))
-    extents, strides = tuple(axis.extent for axis in axes), tuple(axis.stride for axis in axes)
-    tensor_map = TensorMap(buffer, start, extents, strides, box, steps, minor.length * buffer.dtype.bytes, corners)
-    return BulkCopy(tensor_map, major.run, minor.run, coordinates, offsets, halo)
+    swizzle_bytes = minor.length * buffer.dtype.bytes
+    tensor_map = TensorMap(buffer, start, extents, strides, box.lengths, box.steps, swizzle_bytes, box.corners)
+    return BulkCopy(tensor_map, box.major, minor.run, box.coordinates, box.window_offsets, box.halo)
+
+
+def _tiled_box(others: list[Axis], channels: Axis, major: Side, minor: Side, unit: Axis) -> _Box:
+    halo = None
+    if major.run.patch:
+        across, down, halo = _patch_axes(others, major)
+        sides = [across, down]
+    else:
+        _require(_stays_in_inner_loop(major))
+        rows, step = _take(others, major.run.loops[-1]) if major.run.loops else (unit, 1)
+        _require(not major.run.loops or _ends_in_zeros(major, rows))
+        sides = [(rows, major.length * step, step)]
+    still = ((axis, 1, 1) for axis in _merge_axes(others, major.run, minor.run))
+    axes, lengths, steps = zip((channels, minor.length, 1), *sides, *still, strict=True)
+    return _Box(major.run, axes, tuple(axis.coordinate for axis in axes), lengths, steps, halo=halo)
 
 
 def _starts_aligned(engine: CopyEngine, buffer: Buffer, coordinate: Index, minor: Side) -> bool:
@@ -268,14 +277,15 @@ def _patch_axes(others: list[Axis], side: Side) -> tuple[tuple[Axis, int, int], 
     return sides[1], sides[0], Halo(box_rows * len(boxes), position, phase * box_rows + row, frozenset(taps), boxes)
 
 
-def _pixel_axes(
-    engine: CopyEngine, others: list[Axis], channels: Axis, major: Side, minor: Side, unit: Axis
-) -> tuple[
-    list[Axis], tuple[Index, ...], tuple[int, ...], tuple[tuple[Index, ...], tuple[Index, ...]], tuple[Index, ...]
-]:
-    """The axes, coordinates, steps, corners and window offsets of an im2col copy."""
-    walked = [(loop, *_take(others, loop)) for loop in reversed(major.run.loops)]
-    images = unit if walked[-1][1].is_window else walked.pop()[1]
+def _pixel_box(engine: CopyEngine, others: list[Axis], channels: Axis, major: Side, minor: Side, unit: Axis) -> _Box:
+    run = major.run
+    _require(run.loops and run.is_flat)
+    walked = [(loop, *_take(others, loop)) for loop in reversed(run.loops)]
+    if walked[-1][1].is_window:  # a box may start past the last pixel, which only the image's number can say
+        images = unit._replace(coordinate=(image := variable("image", 1)))
+        run = Run((image, *run.loops))
+    else:
+        images = walked.pop()[1]
     for axis in others:
         if (
             axis.stride is channels.extent
@@ -306,6 +316,8 @@ def _pixel_axes(
                 for n in range(1000, 1008)
             )
         )
-    axes = [channels, *(axis for _, axis, _ in walked), images]
-    steps = (1, *(step for _, _, step in walked), 1)
-    return axes, (channels.coordinate, *starts, images.coordinate), steps, (tuple(lower), tuple(upper)), tuple(offsets)
+    axes = channels, *(axis for _, axis, _ in walked), images
+    coordinates, steps = (channels.coordinate, *starts, images.coordinate), (1, *(step for *_, step in walked), 1)
+    return _Box(
+        run, axes, coordinates, (minor.length, major.length), steps, (tuple(lower), tuple(upper)), tuple(offsets)
+    )
