@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -99,9 +100,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TILEWRIGHT_CACHE") or default).expanduser()
 
 
+@functools.cache
+def _worker_source() -> bytes:
+    return _WORKER.read_bytes()
+
+
 def compile_job(job: Job) -> bytes:
     """An entry is its own checksum and the code. One that is damaged, or cannot be written, is simply compiled."""
-    key = hashlib.sha256(repr((job, llvmlite.__version__)).encode() + _WORKER.read_bytes())
+    key = hashlib.sha256(repr((job, llvmlite.__version__)).encode() + _worker_source())
     path = cache_folder() / key.hexdigest()
     with contextlib.suppress(OSError):
         entry = path.read_bytes()

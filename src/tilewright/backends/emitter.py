@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.backends.llvm_text import FunctionWriter, Operand, sequence, vector_type
 from tilewright.buffers import Buffer
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import Index
+from tilewright.indexing.expression import Index, as_index
 from tilewright.indexing.maps import Bound, Bounds
 from tilewright.targets import Target
 from tilewright.thread import ir
@@ -104,7 +104,7 @@ class Emitter(FunctionWriter, abc.ABC):
     def address(self, buffer: Buffer, offset: Index) -> Operand:
         """The constant part is added last, so that it can become an instruction's immediate."""
         pointer = self.pointers[buffer]
-        for part in (offset - offset.offset, offset - (offset - offset.offset)):
+        for part in (offset - offset.offset, as_index(offset.offset)):
             if part.constant != 0:
                 step = self.index(part, self.index_type)
                 pointer = self.emit(pointer.element, f"getelementptr {memory_type(buffer.dtype)}, {pointer}, {step}")

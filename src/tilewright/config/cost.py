@@ -8,6 +8,7 @@ cannot beat the memory's bandwidth.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from tilewright.config.staged import LINE_BYTES, Staged
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import peel_borders
 from tilewright.graph import scalar
-from tilewright.indexing.expression import Index, Symbol
-from tilewright.indexing.maps import trip_count
+from tilewright.indexing.expression import Symbol
+from tilewright.indexing.maps import count_at, trip_count
 
 Sizes = Mapping[Symbol, int]
 
@@ -121,9 +122,7 @@ class Estimate:
     """One schedule of `dispatch` at given sizes."""
 
     def __init__(self, dispatch: Dispatch, schedule: ContractionSchedule, sizes: Sizes) -> None:
-        def value(index: Index) -> int:
-            return max(1, int(index.evaluate(sizes)))
-
+        value = functools.partial(count_at, sizes=sizes)
         assert dispatch.contraction
         self.schedule, self.target, self.config = schedule, schedule.target, schedule.config
         self.rows, self.columns, self.depth = (value(run.extent) for run in schedule.runs)

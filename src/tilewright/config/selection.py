@@ -17,7 +17,7 @@ from tilewright.config.sweep import choose_sweep_config
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import can_split
 from tilewright.indexing.expression import Index
-from tilewright.indexing.maps import symbols_of, trip_count
+from tilewright.indexing.maps import count_at, symbols_of, trip_count
 from tilewright.targets import Target
 
 Split = str | int  # "auto", "off", a count, or the name of a parameter set
@@ -40,7 +40,7 @@ class Variant:
 
 def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Variant]:
     probes = [_probe(dispatch, size) for size in _PROBES]
-    counts = [max(1, int(trip_count(dispatch.loops).evaluate(sizes))) for sizes in probes]
+    counts = [count_at(trip_count(dispatch.loops), sizes) for sizes in probes]
     splits, ranking = _requested_splits(dispatch, split), Ranking(dispatch, target)
     variants: list[Variant] = []
     for position, sizes in enumerate(probes):

@@ -6,6 +6,7 @@ its results. Elementwise ops have no reductions, pooling writes one result a row
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,10 +18,10 @@ from tilewright.dispatch.ir import Dispatch, buffer_of
 from tilewright.dispatch.jamming import innermost_window, unroll_and_jam
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Reduction
-from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.expression import Symbol
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import trip_count
+from tilewright.indexing.maps import count_at, trip_count
 from tilewright.targets import Target
 
 _LONGEST_JAM = 8
@@ -120,9 +121,7 @@ def _jam_factors(dispatch: Dispatch) -> Pair:
 def choose_sweep_config(
     dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
 ) -> LoweringConfig:
-    def value(index: Index) -> int:
-        return max(1, int(index.evaluate(sizes)))
-
+    value = functools.partial(count_at, sizes=sizes)
     jam = _jam_factors(dispatch)
     sweep = Sweep(unroll_and_jam(dispatch, jam))
     axis = sweep.vector_axis

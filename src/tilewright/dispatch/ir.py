@@ -91,7 +91,7 @@ class Contraction:
 
     @cached_property
     def has_windows(self) -> bool:
-        return bool(_windows(self.node))
+        return bool(windows_of(self.node))
 
     @cached_property
     def sums_over_pixels(self) -> bool:
@@ -129,7 +129,7 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
     columns = tuple(loop for loop in dispatch.loops if loop in right.symbols - left.symbols)
     free = [loop for loop in dispatch.loops if loop in rows + columns]
     is_one_sided = not (rows and columns)
-    if not free or (is_one_sided and (free[-1] is not dispatch.loops[-1] or _windows(node))):
+    if not free or (is_one_sided and (free[-1] is not dispatch.loops[-1] or windows_of(node))):
         return None
     small, middle, _ = sorted(trip_count(loops).constant or math.inf for loops in (rows, columns, node.loops))
     if small * middle <= _FEW_PRODUCTS:
@@ -140,7 +140,7 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
     return Contraction(node, left, right, tuple(loop for loop in dispatch.loops if loop not in free), rows, columns)
 
 
-def _windows(node: Contract) -> list[frozenset[Symbol]]:
+def windows_of(node: Scalar) -> list[frozenset[Symbol]]:
     """The loops of each bound that has several."""
     bounds = (bound for load in scalar.loads(node) for bound in load.map.bounds)
     return [bound.position.variables for bound in bounds if len(bound.position.variables) > 1]
@@ -148,7 +148,7 @@ def _windows(node: Contract) -> list[frozenset[Symbol]]:
 
 def _is_tap(loop: Symbol, node: Contract) -> bool:
     """Whether a parallel loop is the short one of a window, as in a weight gradient. Such loops go outermost."""
-    partners = {other for window in _windows(node) if loop in window for other in window if other in node.loops}
+    partners = {other for window in windows_of(node) if loop in window for other in window if other in node.loops}
     return any(loop.extent.constant and not other.extent.is_below(loop.extent + 1) for other in partners)
 
 

@@ -12,7 +12,7 @@ Equal loads are one node, so nothing more is needed to share them.
 
 import functools
 
-from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.ir import Dispatch, windows_of
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Reduce
 from tilewright.indexing.expression import ONE, Index, Symbol, variable
@@ -24,7 +24,7 @@ def innermost_window(dispatch: Dispatch) -> tuple[Symbol, Symbol] | None:
     nodes = scalar.reductions(*dispatch.values)
     if len(nodes) != 1 or not isinstance(node := nodes[0], Reduce) or not node.symbols >= set(dispatch.loops):
         return None
-    windows = [bound.position.variables for load in scalar.loads(node) for bound in load.map.bounds]
+    windows = windows_of(node)
     return next(((loop, node.loops[-1]) for loop in dispatch.loops if {loop, node.loops[-1]} in windows), None)
 
 

@@ -36,7 +36,7 @@ def split_reduction(dispatch: Dispatch, parts: Sequence[tuple[Reduction, int]]) 
         dispatches.append(Dispatch(dispatch.loops, (Result(partial, offset, part),), share))
         first += count
     total = Reduce(node.combiner, (every_share,), read(partial, every_share * results + flat_position(dispatch.loops)))
-    return [*dispatches, simplify_loops(dispatch.with_values(lambda value: scalar.replace(value, {node: total})))]
+    return [*dispatches, simplify_loops(dispatch.with_reduction(total))]
 
 
 def _narrowed(loops: Loops, ranges: dict[Symbol, tuple[Index, Index]]) -> tuple[Loops, dict[Symbol, Index]]:

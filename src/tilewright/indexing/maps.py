@@ -105,6 +105,11 @@ def extents(loops: Iterable[Symbol]) -> Shape:
     return tuple(loop.extent for loop in loops)
 
 
+def count_at(count: Index, sizes: Mapping[Symbol, int]) -> int:
+    """At least 1, so that estimates may divide by it."""
+    return max(1, int(count.evaluate(sizes)))
+
+
 def trip_count(loops: Iterable[Symbol]) -> Index:
     return product(extents(loops))
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.indexing.expression import Index
 from tilewright.program import Launch, Program
+from tilewright.runtime import arrays
 
 _SLOT_ALIGNMENT = 256
 
@@ -29,6 +31,10 @@ class Binding:
     @cached_property
     def output_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(map(self, output.shape)) for output in self.program.outputs]
+
+    def empty_outputs(self) -> list[Array]:
+        """Uninitialised, in host memory."""
+        return [arrays.empty(shape, x.dtype) for shape, x in zip(self.output_shapes, self.program.outputs, strict=True)]
 
     @cached_property
     def slot_offsets(self) -> list[int]:

@@ -49,9 +49,7 @@ class CpuExecutable:
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
         inputs = list(map(arrays.to_host, inputs))
-        outputs = [
-            arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
-        ]
+        outputs = binding.empty_outputs()
         workspace, base = self._take_workspace(binding.slot_offsets[-1])
         status = ctypes.c_uint32()
         addresses = [

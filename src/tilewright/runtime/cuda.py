@@ -128,9 +128,7 @@ class CudaExecutable:
         named = enumerate(zip(inputs, self.program.inputs, strict=True))
         borrowed = {n: self._borrow(value, x.name) for n, (value, x) in named if arrays.is_on_gpu(value)}
         inputs = [np.empty(0) if n in borrowed else arrays.to_host(value) for n, value in enumerate(inputs)]
-        outputs = [
-            arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, self.program.outputs, strict=True)
-        ]
+        outputs = binding.empty_outputs()
         with self._launching:
             session = self._sessions.pop() if self._sessions else Session()
         workspace, *addresses = session.reserve(

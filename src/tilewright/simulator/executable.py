@@ -22,9 +22,7 @@ class SimulatedExecutable:
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
         program = self.program
-        outputs = [
-            arrays.empty(shape, x.dtype) for shape, x in zip(binding.output_shapes, program.outputs, strict=True)
-        ]
+        outputs = binding.empty_outputs()
         slots = [arrays.aligned_bytes(binding(size)) for size in program.slot_bytes]
         for array in outputs + slots:
             array.reshape(-1).view(np.uint8).fill(POISON)

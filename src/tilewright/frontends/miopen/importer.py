@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tilewright.frontends.miopen.problems import Convolution, Direction, MatrixProduct, Problem
-from tilewright.graph.ir import Graph, Input, Tensor, in_order
+from tilewright.graph.ir import Graph, Input, Tensor, name_new_ops
 from tilewright.graph.ops.contractions import matmul
 from tilewright.graph.ops.convolutions import convolution, input_gradient, weight_gradient
 from tilewright.graph.ops.elementwise import cast, pointwise, widen
@@ -24,8 +24,7 @@ def import_problem(problem: Problem) -> Graph:
         results = _convolve(problem, logical) if isinstance(problem, Convolution) else _multiply(problem, logical)
         outputs = {name: transpose(results[name], operand.order) for name, operand in problem.outputs.items()}
     for name, output in outputs.items():
-        for tensor in in_order([output]):
-            tensor.name = tensor.name or name
+        name_new_ops(output, name)
     return Graph(inputs, outputs, assumptions)
 
 
