@@ -19,6 +19,7 @@ from tilewright.frontends.miopen.lines import is_line
 from tilewright.frontends.miopen.parser import parse_line
 from tilewright.frontends.miopen.problems import Problem
 from tilewright.frontends.onnx.importer import import_model, load_model
+from tilewright.graph.complex_graph import ComplexGraph
 from tilewright.graph.ir import Graph
 from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
@@ -77,7 +78,10 @@ def build_model(
 
     def build(sizes: Mapping[str, int], dump: str | os.PathLike[str] | None = None) -> Model:
         trace = Trace(dump)
-        program = compile_graph(import_graph(sizes), options, trace)
+        graph = import_graph(sizes)
+        program = compile_graph(graph, options, trace)
+        if isinstance(graph, ComplexGraph):
+            program = program.with_complex(graph.complex_names)
         return Model(program, device, functools.partial(devices.load, device), build)
 
     return build({}, dump)

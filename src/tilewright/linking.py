@@ -22,7 +22,7 @@ from tilewright.graph.ir import Constant, Graph, Tensor
 from tilewright.indexing.expression import Index, maximum, minimum
 from tilewright.indexing.maps import trip_count
 from tilewright.program import Launch, Program, Signature, fault_code
-from tilewright.runtime.arrays import aligned_copy
+from tilewright.runtime.arrays import aligned
 from tilewright.targets import Target
 from tilewright.thread.ir import STATUS, Kernel
 from tilewright.tile.ir import Workgroup
@@ -109,7 +109,7 @@ class Linker:
             self.target.name,
             tuple(Signature(tensor.name, tensor.dtype, tensor.shape) for tensor in graph.inputs),
             tuple(Signature(name, tensor.dtype, tensor.shape) for name, tensor in graph.outputs.items()),
-            tuple(aligned_copy(constant.array) for constant in constants),
+            tuple(aligned(constant.array) for constant in constants),
             tuple(slot_bytes),
             tuple(map(launch, steps)),
             tuple(assumption for assumption in assumptions if not assumption.is_nonnegative),

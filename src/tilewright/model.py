@@ -65,11 +65,14 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
         values = [_as_array(*pair) for pair in zip(self._in_order(positional, named), self.inputs, strict=True)]
-        sizes = self._sizes_of(values)
+        executable, binding = self.prepare(self._sizes_of(values))
+        results = zip(executable.run(binding, values), self.outputs, strict=True)
+        return Outputs((arrays.as_complex(y) if x.is_complex else y for y, x in results), self._output_names)
+
+    def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
+        """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""
         binding = self._binding(sizes)
-        if not binding.applies:
-            return self._for_sizes(sizes)(*values)
-        return Outputs(self._executable.run(binding, values), self._output_names)
+        return (self._executable, binding) if binding.applies else self._for_sizes(sizes).prepare(())
 
     def _in_order(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         def refuse(problem: str) -> Error:
@@ -127,6 +130,7 @@ def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Er
 
 def _as_array(value: Any, signature: Signature) -> Any:
     """An array must have the model's type. Python numbers take that type, if they fit it."""
+    value = arrays.as_pairs(value) if signature.is_complex else value
     is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")
     if not arrays.is_on_gpu(value):
         try:

@@ -7,7 +7,8 @@ the status word. Every size in it is an `Index` over the sizes that the inputs' 
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +25,7 @@ class Signature:
     name: str
     dtype: DType
     shape: Shape
+    is_complex: bool = False  # callers see complex numbers, whose real and imaginary parts are the last axis here
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
@@ -71,6 +73,12 @@ class Program:
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+    def with_complex(self, names: Collection[str]) -> Program:
+        inputs, outputs = (
+            tuple(replace(x, is_complex=x.name in names) for x in side) for side in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs)
 
 
 def fault_code(message: str) -> int:

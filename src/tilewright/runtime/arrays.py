@@ -27,6 +27,11 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return aligned_bytes(math.prod(shape) * dtype.bytes).view(dtype.numpy).reshape(shape)
 
 
+def aligned(array: Array) -> Array:
+    """A copy, unless the array is row-major and starts on a cache line."""
+    return array if array.flags.c_contiguous and not address_of(array) % _LINE_BYTES else aligned_copy(array)
+
+
 def aligned_copy(array: Array) -> Array:
     result = empty(array.shape, DType.of(array.dtype))
     result[...] = array
@@ -66,3 +71,18 @@ def to_host(value: Any) -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def as_pairs(value: Any) -> Any:
+    """Complex numbers as a last axis of real and imaginary parts. Other values stay as they are."""
+    if is_torch(value):
+        return sys.modules["torch"].view_as_real(value.resolve_conj()) if value.is_complex() else value
+    if is_on_gpu(value) or not np.iscomplexobj(value):
+        return value
+    return (array := to_host(value))[..., None].view(array.real.dtype)
+
+
+def as_complex(pairs: Any) -> Any:
+    if is_torch(pairs):
+        return sys.modules["torch"].view_as_complex(pairs)
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]

@@ -63,6 +63,10 @@ class Binding:
             read, written = (read | reads, written | launch.written) if flags[-1] else (reads, set(launch.written))
         return flags
 
+    def table(self, addresses: Sequence[int], workspace: int, status: int) -> list[int]:
+        """The program's table, from the addresses of its inputs, outputs and constants."""
+        return [*addresses, *(workspace + offset for offset in self.slot_offsets[:-1]), status]
+
     def raise_fault(self, status: int) -> None:
         if status:
             raise Error(self.program.faults.get(status, "an earlier call reported a fault"))

@@ -13,6 +13,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,11 @@ from tilewright.errors import Error
 from tilewright.program import Program
 from tilewright.runtime import arrays, dlpack
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, open_device, release_with
+from tilewright.runtime.cuda_driver import call, driver, open_device, relaxed_capture, release_with
 from tilewright.runtime.cuda_launch import Function, Replay, Step
 
 _MOST_GRAPHS = 32
+_MOST_LOADERS = 8
 _ALIGNMENT = 256
 _ACCESS_ALIGNMENT = 16
 
@@ -80,12 +82,12 @@ def _offsets(sizes: Sequence[int]) -> list[int]:
 class CudaExecutable:
     def __init__(self, program: Program) -> None:
         self.program, self.device = program, open_device()
-        functions = {kernel.name: Function(kernel) for kernel in program.kernels}
+        kernels = {kernel.name: kernel for kernel in program.kernels}
+        with ThreadPoolExecutor(
+            _MOST_LOADERS
+        ) as loaders:  # the driver compiles PTX with the interpreter's lock released
+            functions = dict(zip(kernels, loaders.map(Function, kernels.values()), strict=True))
         with self.device.current():
-            self._weights = Session()
-            self._constants = self._weights.reserve([array.nbytes for array in program.constants])
-            self._weights.upload(self._constants, program.constants)
-            call(driver.cuStreamSynchronize, self._weights.stream)
             self._queued_status = Status()
         self._sessions: list[Session] = []
         self._launching = threading.Lock()
@@ -101,6 +103,16 @@ class CudaExecutable:
 
         self._replay = replay
 
+    @functools.cached_property
+    def _constants(self) -> list[int]:
+        """Uploaded on first use, as the callers of `run_at` have copies of their own."""
+        with relaxed_capture():
+            self._weights = Session()
+            addresses = self._weights.reserve([array.nbytes for array in self.program.constants])
+            self._weights.upload(addresses, self.program.constants)
+            call(driver.cuStreamSynchronize, self._weights.stream)
+        return addresses
+
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
         with self.device.current():
             if any(arrays.is_torch(value) and value.is_cuda for value in inputs):
@@ -108,14 +120,15 @@ class CudaExecutable:
             return self._run_and_wait(binding, inputs)
 
     def launch(self, binding: Binding, tensors: list[int], workspace: int, status: Status, stream: Any) -> None:
-        table = [
-            *tensors,
-            *self._constants,
-            *(workspace + offset for offset in binding.slot_offsets[:-1]),
-            status.address,
-        ]
         with self._launching:
-            self._replay(binding).run(table, stream)
+            self._replay(binding).run(binding.table(tensors + self._constants, workspace, status.address), stream)
+
+    def run_at(self, binding: Binding, addresses: list[int], workspace: int, stream: int) -> None:
+        """Queue a run on the caller's memory, unchecked. `addresses` are those of the inputs, outputs and constants."""
+        binding.raise_fault(self._queued_status.take())
+        table = binding.table(addresses, workspace, self._queued_status.address)
+        with self.device.current(), self._launching:
+            self._replay(binding).run(table, driver.CUstream(stream))
 
     def _borrow(self, value: Any, name: str) -> dlpack.Borrowed:
         borrowed = dlpack.borrow(value)

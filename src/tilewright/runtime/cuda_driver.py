@@ -17,7 +17,7 @@ try:
 except ImportError:
     raise Error("running on an NVIDIA GPU needs cuda-bindings: pip install 'tilewright[cuda]'") from None
 
-__all__ = ["Device", "call", "driver", "encode_tensor_map", "open_device", "release_with"]
+__all__ = ["Device", "call", "driver", "encode_tensor_map", "open_device", "relaxed_capture", "release_with"]
 
 _TENSOR_MAP_BYTES = 128
 _ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only moves bits
@@ -75,17 +75,25 @@ def open_device() -> Device:
     return Device()
 
 
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate and free while some stream is being captured."""
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    mode = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
 def release_with(owner: object, release: Callable[[Any], Any], handle: Any) -> None:
     """The collector may run on any thread, in a forked child, or during somebody's stream capture."""
     process, device = os.getpid(), open_device()
 
     def finalize() -> None:
         if os.getpid() == process:
-            exchange = driver.cuThreadExchangeStreamCaptureMode
-            with contextlib.suppress(Error), device.current():
-                mode = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            with contextlib.suppress(Error), device.current(), relaxed_capture():
                 release(handle)
-                exchange(mode)
 
     weakref.finalize(owner, finalize).atexit = False
 

@@ -5,25 +5,27 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device, release_with
+from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device, relaxed_capture, release_with
 
 _MOST_SPREAD = 4  # with more workgroups than this for each unit, crowding hardly matters
 _RESERVED_BYTES = 1024  # of shared memory, for each workgroup
 
 
 class Function:
-    """A kernel, which the driver compiles from PTX when it is first needed."""
+    """A kernel, which the driver compiles from PTX."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+        with open_device().current(), relaxed_capture():
+            self.handle = self._load()
 
-    @functools.cached_property
-    def handle(self) -> Any:
+    def _load(self) -> Any:
         module = call(driver.cuModuleLoadData, self.kernel.code + b"\0")
         release_with(self, driver.cuModuleUnload, module)
         handle = call(driver.cuModuleGetFunction, module, self.kernel.name.encode())
@@ -146,6 +148,10 @@ class Replay:
         self._graph: Graph | None = None
         self._table: Sequence[int] = ()  # what the graph is bound to
         self._nodes: dict[Step, tuple[Any, list[int]]] = {}
+        self._users: dict[int, list[Step]] = defaultdict(list)  # of each position in the table
+        for step in steps:
+            for position in step.launch_record.arguments:
+                self._users[position].append(step)
 
     def run(self, table: Sequence[int], stream: Any) -> None:
         status = call(driver.cuStreamIsCapturing, stream)
@@ -159,7 +165,9 @@ class Replay:
         if self._graph is None:
             self._graph = Graph(functools.partial(self._record, table))
         elif table != self._table:
-            for step, (node, addresses) in self._nodes.items():
+            moved = {position for position, address in enumerate(table) if address != self._table[position]}
+            for step in dict.fromkeys(step for position in moved for step in self._users[position]):
+                node, addresses = self._nodes[step]
                 step.bind(table)
                 if step.addresses != addresses:
                     call(driver.cuGraphExecKernelNodeSetParams, self._graph.executable, node, step.node_parameters())
