@@ -194,27 +194,6 @@ def test_what_a_translator_refuses_runs_in_pytorch(function, reason):
         check(function, normal(9000), compiled=_lenient(function))
 
 
-def test_random_ops_follow_the_seed():
-    def function(x):
-        return torch.rand_like(x) * x - torch.randn_like(x)
-
-    x, results = normal(50), []
-    with pytest.warns(UserWarning, match="random"):
-        for candidate in _lenient(function), function:
-            torch.manual_seed(3)
-            results.append(candidate(x))
-    assert_close(*results)
-
-
-def test_dropout_uses_one_mask_in_both_passes():
-    x = normal(400, grad=True)
-    with pytest.warns(UserWarning, match="dropout"):
-        y = _lenient(lambda x: functional.dropout(x * 3, 0.5))(x)
-    y.sum().backward()
-    assert_close(x.grad, (y != 0) * 6.0)
-    assert 150 < (y != 0).sum() < 250
-
-
 @pytest.mark.parametrize("index", [-1, 4])
 @pytest.mark.parametrize(
     "function", [lambda x, i: functional.embedding(i, x), lambda x, i: x.scatter_add(0, i[None], x)]

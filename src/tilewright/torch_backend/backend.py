@@ -1,6 +1,5 @@
 """The function that `torch.compile(backend="tilewright")` calls with each graph that it captures."""
 
-import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -13,6 +12,8 @@ from torch.fx import GraphModule
 
 from tilewright.errors import Error
 from tilewright.frontends.torch.decompositions import decompositions
+from tilewright.frontends.torch.sampling import SAMPLERS
+from tilewright.frontends.torch.seeds import merge_seeds
 from tilewright.torch_backend.attention import attention_as_matmuls
 from tilewright.torch_backend.partition import Partition
 
@@ -37,12 +38,17 @@ def compile_module(
         refusals.update(partition.refusals)
         return make_boxed_func(partition.assemble(_unchanged_parameters() if may_freeze else ()).forward)
 
+    def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        return compile_aten(merge_seeds(graph), inputs, may_freeze=bool(options.get("freeze")))
+
     backend = aot_autograd(
         fw_compiler=compile_aten,
         bw_compiler=compile_aten,
-        inference_compiler=functools.partial(compile_aten, may_freeze=bool(options.get("freeze"))),
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
+        inference_compiler=compile_inference,
+        partition_fn=lambda joint, *rest, **named: min_cut_rematerialization_partition(
+            merge_seeds(joint), *rest, **named
+        ),
+        decompositions=decompositions() | SAMPLERS,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
     with attention_as_matmuls(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
 from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in, typical
+from tilewright.frontends.torch.seeds import is_seed_draw
 from tilewright.torch_backend.region import Region
 from tilewright.torch_backend.support import Support, exposed_by, is_float_arithmetic, is_view
 
@@ -71,7 +72,7 @@ class Partition:
                 self._earliest_use[node] = self._ready(operands_of(node))
             else:
                 self._join_stage(node, tensors_in(example_of(node))[0].device, operands_of(node))
-        elif is_view(node) or is_float_arithmetic(node):
+        elif is_view(node) or is_float_arithmetic(node) or is_seed_draw(node):
             self._earliest_use[node] = self._ready_outside(node)
         else:
             self.refusals[str(node.target)] = refusal
