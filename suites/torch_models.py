@@ -151,11 +151,11 @@ def generates_the_same(model: Any, settings: Settings) -> str:
 
 
 def _image_model(name: str, settings: Settings) -> nn.Module:
-    """Scales that start at or near zero would hide their branches, and so would statistics of no data."""
+    """Weights that start at or near zero would hide their branches, and so would statistics of no data."""
     model = timm.create_model(name).to(settings.device)
     for parameter in model.parameters():
-        if parameter.ndim == 1 and parameter.abs().max() < 1e-3:
-            nn.init.uniform_(parameter, 0.1, 0.3)
+        if parameter.abs().max() < 1e-3:
+            nn.init.uniform_(parameter, 0.1 if parameter.ndim == 1 else -0.3, 0.3)
     torch.optim.swa_utils.update_bn([torch.randn(4, 3, 224, 224)], model, settings.device)
     return model.eval()
 
