@@ -31,9 +31,9 @@ Samples = list[tuple[Estimate, int, float]]  # with the number of splits, and th
 def _samples(line: str) -> Samples:
     with mock.patch.object(pipeline, "select_variants", side_effect=select_variants) as spy:
         inputs = random_inputs(tilewright.compile(line, target="cuda").inputs)
-    dispatch, target, _ = spy.call_args.args
-    if spy.call_count > 1 or not dispatch.contraction:
+    if spy.call_count != 1 or not spy.call_args.args[0].contraction:
         return []
+    dispatch, target, _ = spy.call_args.args
     cycles = {config: x for config, x in Ranking(dispatch, target).cycles({}, None).items() if not config.head}
     ranked = sorted(cycles, key=cycles.get)
     near = [config for config in ranked[_BEST:] if cycles[config] < _NEAR * cycles[ranked[0]]]

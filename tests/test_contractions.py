@@ -9,6 +9,7 @@ from driver_lines import check_convolution, check_product, random_inputs
 
 import tilewright
 from tilewright import devices, pipeline
+from tilewright.backends.compiler import CompileQueue
 from tilewright.config import selection
 from tilewright.config.candidates import candidates
 
@@ -29,6 +30,7 @@ def force(monkeypatch):
             return dataclasses.replace(target, units=4), device
 
         monkeypatch.setattr(pipeline, "select_variants", select)
+        monkeypatch.setattr(CompileQueue, "rank", lambda *_: {})
         monkeypatch.setattr(devices, "resolve", resolve)
 
     return install

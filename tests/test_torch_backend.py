@@ -154,8 +154,26 @@ def test_autocast():
     assert result.dtype is torch.bfloat16
 
 
+@torch.library.custom_op("foreign::square", mutates_args=())
+def _square(x: torch.Tensor) -> torch.Tensor:
+    return x * x
+
+
+@torch.library.custom_op("foreign::double", mutates_args=())
+def _double(x: torch.Tensor) -> torch.Tensor:
+    return x + x
+
+
+_square.register_fake(torch.empty_like)
+_double.register_fake(torch.empty_like)
+_square.register_autograd(
+    lambda ctx, grad: grad * _double(*ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
 def _with_two_missing_ops(x):
-    return torch.lgamma(x.exp() + 1).t() @ x
+    return _square(x.exp() + 1).t() @ x
 
 
 def test_missing_ops_run_in_pytorch_with_one_warning(programs):  # noqa: F811
@@ -165,13 +183,13 @@ def test_missing_ops_run_in_pytorch_with_one_warning(programs):  # noqa: F811
         for _ in range(2):
             check(_with_two_missing_ops, normal(4, 5, grad=True), compiled=compiled)
     (message,) = (str(warning.message) for warning in caught if "Tilewright" in str(warning.message))
-    assert "aten.lgamma" in message
-    assert "aten.digamma" in message  # of the backward pass
+    assert "foreign.square" in message
+    assert "foreign.double" in message  # of the backward pass
     assert len(programs) >= 3
 
 
 def test_strict_makes_missing_ops_an_error():
-    with pytest.raises(tilewright.Error, match=r"aten.lgamma.default: it has no translation"):
+    with pytest.raises(tilewright.Error, match=r"foreign.square.default: it has no translation"):
         strict(_with_two_missing_ops)(normal(4, 5))
 
 
@@ -183,9 +201,7 @@ def test_an_unknown_option_is_an_error():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.double().exp() + 1, "exp of float64"),
         (lambda x: (torch.complex(x, x * 2) * 2).real + 1, "complex64"),
-        (lambda x: (x * 2).sort().values + 1, "quadratic"),
         (lambda x: x[x > 0].sum() + x, "aten.index"),
     ],
 )

@@ -52,19 +52,19 @@ class _Step(NamedTuple):
 class Linker:
     def __init__(self, target: Target, simulated: bool, trace: Trace) -> None:
         self.target, self.simulated, self.trace = target, simulated, trace
-        self._queue = CompileQueue()
+        self.queue = CompileQueue()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._queue.close()
+        self.queue.close()
 
     def emit(self, kernel: Kernel, workgroup: Workgroup, variant: Variant, dispatch: Dispatch) -> Part:
         name, code = "simulated", None
         if not self.simulated:
             name, text = (CpuEmitter if self.target.is_cpu else NvidiaEmitter)(kernel, self.target).module()
-            code = self._queue.submit(Job.of(self.trace("llvm", TEXT, text), self.target))
+            code = self.queue.submit(Job.of(self.trace("llvm", TEXT, text), self.target))
         # A variant for few results never needs partial sums for more.
         results, private = trip_count(dispatch.loops), {}
         for buffer in workgroup.parameters:
@@ -116,8 +116,8 @@ class Linker:
             {fault_code(check.message): check.message for check in checks},
         )
         if self.target.is_cpu and not self.simulated:
-            plan = self._queue.submit(Job.of(plan_module(linked.launches, linked.sizes), self.target, level=0))
-            pool = self._queue.submit(Job.of(pool_module(self.target.triple), self.target))
+            plan = self.queue.submit(Job.of(plan_module(linked.launches, linked.sizes), self.target, level=0))
+            pool = self.queue.submit(Job.of(pool_module(self.target.triple), self.target))
             linked = dataclasses.replace(linked, host_code=(plan.result(), pool.result()))
         return self.trace("program", Form(format_program), linked)
 

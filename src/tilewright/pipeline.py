@@ -57,8 +57,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
                 yield linker.emit(kernel, workgroup, variant, dispatch)
 
         distinct = dict.fromkeys(call.dispatch for call in calls)
-        parts = {
-            x: [part for variant in select_variants(x, target, options.split) for part in kernels(x, variant)]
-            for x in distinct
-        }
+        ranked, parts = linker.queue.rank(distinct, target, options.split), {}
+        for x in distinct:
+            variants = ranked[x].result() if x in ranked else select_variants(x, target, options.split)
+            parts[x] = [part for variant in variants for part in kernels(x, variant)]
         return linker.link(graph, calls, parts)

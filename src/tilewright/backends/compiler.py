@@ -1,29 +1,27 @@
-"""Runs LLVM in worker processes, behind a disk cache keyed by content."""
+"""Runs LLVM and the ranking of configs in worker processes, behind a disk cache keyed by content."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import hashlib
 import os
 import pickle
-import queue
-import subprocess
-import sys
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite
 
-from tilewright.errors import Error
+from tilewright.backends.workers import PACKAGE, SCRIPT, call_in_worker, most_workers, start_workers
+from tilewright.config.selection import Split, Variant, select_variants
+from tilewright.dispatch.ir import Dispatch
 from tilewright.targets import Target
 
-_WORKER = Path(__file__).with_name("worker.py")
-_MOST_WORKERS = 8
 _DIGEST_BYTES = 32
+_FEW_CONTRACTIONS = 4  # so few are ranked sooner than a worker starts
 
 
 class Job(NamedTuple):
@@ -39,97 +37,60 @@ class Job(NamedTuple):
         return Job(text, target.triple, target.processor, target.features, level, assembly=not target.is_cpu)
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
-        environment = {**os.environ, "PYTHONPATH": str(Path(llvmlite.__file__).parent.parent)}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", _WORKER],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            env=environment,
-        )
-
-    def compile(self, job: Job) -> bytes:
-        assert self.process.stdin
-        assert self.process.stdout
-        try:
-            pickle.dump(tuple(job), self.process.stdin)
-            self.process.stdin.flush()
-            return bytes(pickle.load(self.process.stdout))
-        except (EOFError, OSError, pickle.UnpicklingError):
-            self.errors.seek(0)
-            report = self.errors.read().decode(errors="replace")[-2000:]
-            self.close()
-            raise Error(f"a compile worker ended with status {self.process.returncode}\n{report}".strip()) from None
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.communicate()
-        self.errors.close()
-
-
-_idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-
-
-def _forget_workers() -> None:
-    global _idle
-    _idle = queue.SimpleQueue()
-
-
-os.register_at_fork(after_in_child=_forget_workers)
-
-
-@atexit.register
-def _close_workers() -> None:
-    while not _idle.empty():
-        _idle.get().close()
-
-
-def _take_worker() -> _Worker:
-    with contextlib.suppress(queue.Empty):
-        while (worker := _idle.get_nowait()).process.poll() is not None:
-            worker.close()
-        return worker
-    return _Worker()
-
-
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilewright")
     return Path(os.environ.get("TILEWRIGHT_CACHE") or default).expanduser()
 
 
 @functools.cache
-def _worker_source() -> bytes:
-    return _WORKER.read_bytes()
+def _version_of(code: Path) -> bytes:
+    """Of a file, or of all the modules in a folder."""
+    sources = [path.read_bytes() for path in sorted(code.rglob("*.py")) or [code]]
+    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).digest()
 
 
-def compile_job(job: Job) -> bytes:
-    """An entry is its own checksum and the code. One that is damaged, or cannot be written, is simply compiled."""
-    key = hashlib.sha256(repr((job, llvmlite.__version__)).encode() + _worker_source())
-    path = cache_folder() / key.hexdigest()
+def _cached_call(function: str, arguments: bytes, code: Path) -> Any:
+    """An entry is its own checksum and the result. One that is damaged, or cannot be written, is simply computed."""
+    path = cache_folder() / hashlib.sha256(_version_of(code) + arguments).hexdigest()
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            return entry[_DIGEST_BYTES:]
-    worker = _take_worker()
-    code = worker.compile(job)
-    _idle.put(worker)
+            return pickle.loads(entry[_DIGEST_BYTES:])
+    result = call_in_worker(function, arguments)
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder, "entry")).write_bytes(hashlib.sha256(code).digest() + code)
+            (draft := Path(folder, "entry")).write_bytes(hashlib.sha256(result).digest() + result)
             draft.replace(path)
-    return code
+    return pickle.loads(result)
+
+
+def compile_job(job: Job) -> bytes:
+    return bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+
+
+def prepare_workers(count: int) -> None:
+    """For a front end that has long work of its own to do first."""
+    start_workers(count, select_variants.__module__)
 
 
 class CompileQueue:
-    """Compiles in the background while the caller generates the next kernel."""
+    """Works in the background while the caller generates the next kernel."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+        self._threads = ThreadPoolExecutor(most_workers())
         self._submitted: dict[Job, Future[bytes]] = {}
+
+    def rank(
+        self, dispatches: Iterable[Dispatch], target: Target, split: Split
+    ) -> dict[Dispatch, Future[list[Variant]]]:
+        """Start on `select_variants` for those dispatches whose ranking is worth sending away."""
+        contractions = [dispatch for dispatch in dispatches if dispatch.contraction]
+        function = f"{select_variants.__module__}:{select_variants.__name__}"
+        return {
+            x: self._threads.submit(_cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
+            for x in (contractions if len(contractions) > _FEW_CONTRACTIONS else ())
+        }
 
     def submit(self, job: Job) -> Future[bytes]:
         if job not in self._submitted:

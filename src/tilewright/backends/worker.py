@@ -1,15 +1,21 @@
-"""A compile worker: reads jobs from standard input and writes code to standard output.
+"""A compile worker: reads calls from standard input and writes their results to standard output.
 
-It runs as a script and imports only llvmlite. LLVM ends its process on an error, and holds one lock for all threads.
+LLVM ends its process on an error, and holds one lock for all threads, as Python does. This runs as a script, so that
+a worker that only runs LLVM imports nothing else. Its arguments are modules to import while it waits.
 """
 
 import contextlib
 import functools
+import gc
+import importlib
 import pickle
+import pkgutil
 import signal
 import sys
 
 import llvmlite.binding as llvm
+
+_OBJECTS_PER_COLLECTION = 200_000  # at the default of 700, collecting is a fifth of the time of a ranking
 
 
 @functools.cache
@@ -32,9 +38,13 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    for module in sys.argv[1:]:
+        importlib.import_module(module)
     with contextlib.suppress(EOFError):
-        while job := pickle.load(sys.stdin.buffer):
-            pickle.dump(compile_module(*job), sys.stdout.buffer)
+        while call := pickle.load(sys.stdin.buffer):
+            function, arguments = pkgutil.resolve_name(call[0]), pickle.loads(call[1])
+            pickle.dump(pickle.dumps(function(*arguments)), sys.stdout.buffer)
             sys.stdout.flush()
 
 
