@@ -47,6 +47,11 @@ _INTRINSICS = {
 }
 
 
+def kind_of(dtype: DType) -> int:
+    """The column for it in tables of opcodes."""
+    return 0 if dtype.is_float else 1 if dtype.is_signed else 2
+
+
 def memory_type(dtype: DType) -> str:
     return {DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype, f"i{8 * dtype.bytes}")
 
@@ -210,7 +215,7 @@ class Emitter(FunctionWriter, abc.ABC):
         return self.arithmetic(name, source, operands)
 
     def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
-        kind, first = 0 if dtype.is_float else 1 if dtype.is_signed else 2, operands[0]
+        kind, first = kind_of(dtype), operands[0]
         zero = Operand(first.element, "zeroinitializer", first.width)
         if name == "negate":
             return (

@@ -2,16 +2,23 @@
 
 from collections.abc import Sequence
 
-from tilewright.backends.emitter import NAME, Emitter, accessed_type, memory_type
+from tilewright.backends.emitter import NAME, Emitter, accessed_type, kind_of, memory_type
 from tilewright.backends.llvm_text import Operand
 from tilewright.buffers import Buffer, Space, TensorMap
 from tilewright.dtypes import DType
+from tilewright.graph.ir import REPLACE
 from tilewright.indexing.expression import ZERO, Index
 from tilewright.indexing.layout import element_of
 from tilewright.thread import ir
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l", "ptr addrspace(1)": "l"}
 _SPACES = {Space.GLOBAL: "global", Space.STAGED: "shared"}
+# For floats, signed integers and unsigned integers. LLVM makes a loop of those that the hardware lacks.
+_ATOMICS = {
+    "add": ("fadd", "add", "add"),
+    "maximum": ("fmaximum", "max", "umax"),
+    "minimum": ("fminimum", "min", "umin"),
+}
 
 # Operands are $0, $1 and so on, and attributes are in braces.
 _PTX = {
@@ -145,6 +152,10 @@ class NvidiaEmitter(Emitter):
 
     def store(self, store: ir.Store, value: Operand) -> None:
         size = value.width * store.buffer.dtype.bytes
+        if store.combiner and store.combiner != REPLACE:
+            with self.when(self.test(store.bounds)):
+                self._update(store.combiner, store.buffer.dtype, self.address(store.buffer, store.offset), value)
+            return
         if not store.bounds:
             self.lines.append(
                 f"store {value}, {self._first_address(store.buffer, store.offset, value.width)}, align {size}"
@@ -156,6 +167,24 @@ class NvidiaEmitter(Emitter):
             f"@$0 {mnemonic} [$1+{immediate}], {_placeholders(2, len(words))};",
             [self.test(store.bounds), pointer, *words],
         )
+
+    def _update(self, combiner: str, dtype: DType, pointer: Operand, value: Operand) -> None:
+        order = 'syncscope("device") monotonic'
+        if opcodes := _ATOMICS.get(combiner):
+            self.lines.append(f"{self.fresh()} = atomicrmw {opcodes[kind_of(dtype)]} {pointer}, {value} {order}")
+            return
+        word, retry, done = f"i{8 * dtype.bytes}", self.fresh("retry"), self.fresh("done")
+        first, before, seen = self.emit(word, f"load {word}, {pointer}"), self.label, self.fresh()
+        self.lines.append(f"br label %{retry}")
+        self.begin(retry)
+        old = self.emit(word, f"phi {word} [{first.text}, %{before}], [{seen}, %{retry}]")
+        new = self.convert(
+            "bitcast", self.arithmetic(combiner, dtype, [self.convert("bitcast", old, value.element), value]), word
+        )
+        outcome = self.emit(f"{{{word}, i1}}", f"cmpxchg {pointer}, {old}, {new} {order} monotonic")
+        self.lines.append(f"{seen} = extractvalue {outcome}, 0")
+        self.lines.append(f"br {self.emit('i1', f'extractvalue {outcome}, 1')}, label %{done}, label %{retry}")
+        self.begin(done)
 
     def round_to_bfloat16(self, value: Operand) -> Operand:
         return self.convert("bitcast", self.convert("fptrunc", value, "bfloat"), "i16")

@@ -17,6 +17,8 @@ from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.dispatch.ir import Dispatch, buffer_of
 from tilewright.dispatch.jamming import innermost_window, unroll_and_jam
 from tilewright.graph import scalar
+from tilewright.graph.folds import Scan, Search
+from tilewright.graph.ir import REPLACE
 from tilewright.graph.scalar import Reduction
 from tilewright.indexing.expression import Symbol
 from tilewright.indexing.layout import Layout
@@ -33,15 +35,23 @@ _CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay ha
 @dataclass(frozen=True)
 class Sweep:
     dispatch: Dispatch
+    is_ordered: bool = False  # updates that may collide are columns, which one thread takes in order
 
     @cached_property
     def reductions(self) -> list[Reduction]:
         return scalar.reductions(*self.dispatch.values)
 
+    @property
+    def scan(self) -> Scan | None:
+        return next((node for node in self.reductions if isinstance(node, Scan)), None)
+
     @cached_property
     def rows(self) -> Loops:
+        if self.scan:
+            return tuple(loop for loop in self.dispatch.loops if loop is not self.scan.last)
         if not self.reductions:
-            return self.dispatch.loops
+            apart = self.dispatch.results[0].offset.symbols
+            return tuple(loop for loop in self.dispatch.loops if not self.is_ordered or loop in apart)
         rows = [loop for loop in self.dispatch.loops if any(loop in node.symbols for node in self.reductions)]
         if len(rows) == len(self.dispatch.loops):  # it reads far more than it writes, so its reads decide the order
             full = [load for load in scalar.loads(*self.reductions) if load.symbols >= set(rows)]
@@ -72,7 +82,7 @@ class SweepSchedule:
 
     @cached_property
     def sweep(self) -> Sweep:
-        return Sweep(self.dispatch)
+        return Sweep(self.dispatch, self.target.is_cpu)
 
     def run(self, loops: Loops, axis: int) -> Run:
         return Run(loops, self.config.padding[axis])
@@ -118,12 +128,21 @@ def _jam_factors(dispatch: Dispatch) -> Pair:
     return (results, taps) if results > 1 and taps > 1 and keeps_a_loop else (1, 1)
 
 
+def _takes_single_elements(dispatch: Dispatch, along: Loops, target: Target) -> bool:
+    """Searches and scattered stores gain nothing from vectors, and atomic updates coalesce only without them."""
+    if any(isinstance(node, Search) for node in scalar.walk(*dispatch.values)):
+        return True
+    result = dispatch.results[0]
+    is_atomic = not target.is_cpu and result.combiner not in (None, REPLACE)
+    return is_atomic or any(loop in value.symbols for loop in along[-1:] for _, value in result.lookups)
+
+
 def choose_sweep_config(
     dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
 ) -> LoweringConfig:
     value = functools.partial(count_at, sizes=sizes)
     jam = _jam_factors(dispatch)
-    sweep = Sweep(unroll_and_jam(dispatch, jam))
+    sweep = Sweep(unroll_and_jam(dispatch, jam), target.is_cpu)
     axis = sweep.vector_axis
     along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
     inner = along[-1].extent.constant if along else 1
@@ -131,16 +150,18 @@ def choose_sweep_config(
     widest_over = read if read and not sweep.columns else dispatch.parameters
     if target.is_cpu:
         # Several registers at once hide latency, but a dynamic row may well be short.
-        widest = target.float_vector * (1 if inner is None and (axis or len(along) > 1) else 4)
+        widest = target.float_vector * (1 if sweep.scan or (inner is None and (axis or len(along) > 1)) else 4)
     else:
         widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in widest_over))
     width = widest if jam[0] <= 2 else min(widest, target.float_vector)  # registers are short
+    if _takes_single_elements(dispatch, along, target):
+        width = 1
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
         width //= 2
     thread = (1, width) if axis else (width, 1)
 
     rows = value(Run(sweep.rows, thread[0]).extent)
-    length = max((value(trip_count(node.loops)) for node in sweep.reductions), default=1)
+    length = max((value(trip_count(node.loops)) for node in sweep.reductions), default=value(trip_count(sweep.columns)))
     row_vectors, column_vectors = -(-rows // thread[0]), -(-length // thread[1])
     if target.is_cpu:
         subgroup = thread

@@ -2,16 +2,19 @@
 
 import functools
 from collections import Counter
+from collections.abc import Collection
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.ir import Call, Dispatch, Result
 from tilewright.dispatch.storage import Storage
+from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, compute, positions, tensor_of
+from tilewright.graph.folds import Scan, Search
+from tilewright.graph.ir import Assembled, Graph, Piece, Structured, Tensor, compute, positions, tensor_of
 from tilewright.graph.scalar import Check, Contract, IndexValue, Load, Reduction, Scalar, Within
-from tilewright.indexing.expression import ZERO, Index, Symbol, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.loops import Loops, Nest
-from tilewright.indexing.maps import IndexMap, offset_of
+from tilewright.indexing.maps import Bound, IndexMap
 
 
 def separate_outputs(graph: Graph) -> Graph:
@@ -28,24 +31,34 @@ def separate_outputs(graph: Graph) -> Graph:
 def form_dispatches(graph: Graph, storage: dict[Tensor, Storage]) -> list[Call]:
     tensors = graph.tensors()
     users = Counter([*graph.outputs.values(), *(operand for tensor in tensors for operand in tensor.operands)])
-    pieces = (piece.tensor for tensor in tensors if isinstance(tensor, Assembled) for piece in tensor.pieces)
-    in_place: dict[Tensor, Structured] = {x: x for x in pieces if isinstance(x, Structured) and users[x] == 1}
-    calls: list[tuple[Structured, tuple[Index, ...], Tensor]] = []
+    inlined = {
+        op
+        for tensor in tensors
+        if isinstance(tensor, Assembled)
+        for piece in tensor.pieces
+        for op in piece.operands
+        if isinstance(op, Structured) and users[op] == 1 and not (piece.combiner and scalar.reductions(op.body))
+    }
+    pieces: list[tuple[Piece, Tensor]] = []
     for tensor in tensors:
-        if isinstance(tensor, Structured) and tensor not in in_place:
-            calls.append((tensor, positions(tensor.axes), tensor))
+        if isinstance(tensor, Structured) and tensor not in inlined:
+            pieces.append((Piece(tensor, tensor.axes, positions(tensor.axes)), tensor))
         elif isinstance(tensor, Assembled):
-            for piece in tensor.pieces:
-                at = IndexMap(positions(piece.axes))
-                body = in_place[piece.tensor].element(at) if piece.tensor in in_place else piece.tensor.read(at.indices)
-                calls.append((Structured(piece.axes, scalar.cast(body, tensor.dtype)), piece.place, tensor))
-    return [_form(op, place, result, storage) for op, place, result in calls if op.size is not ZERO]
+            pieces += ((piece, tensor) for piece in tensor.pieces)
+    return [_form(piece, whole, inlined, storage) for piece, whole in pieces if piece.tensor.size is not ZERO]
 
 
-def _form(op: Structured, place: tuple[Index, ...], destination: Tensor, storage: dict[Tensor, Storage]) -> Call:
+def _form(piece: Piece, whole: Tensor, inlined: Collection[Tensor], storage: dict[Tensor, Storage]) -> Call:
+    def element(tensor: Tensor) -> Scalar:
+        if not isinstance(tensor, Structured) or (tensor is not whole and tensor not in inlined):
+            return tensor.read(positions(piece.axes))
+        return tensor.body if tensor is whole else tensor.element(IndexMap(positions(piece.axes)))
+
+    value = scalar.cast(element(piece.tensor), whole.dtype)
+    destination = _destination(whole, piece.place, {symbol: element(tensor) for symbol, tensor in piece.lookups})
     buffers = {
         tensor: Buffer(f"buffer{number}", tensor.dtype, storage[tensor].size, Space.GLOBAL)
-        for number, tensor in enumerate((*op.operands, destination))
+        for number, tensor in enumerate(dict.fromkeys(map(tensor_of, scalar.loads(value, destination))))
     }
 
     def flatten(node: Scalar) -> Scalar:
@@ -53,11 +66,22 @@ def _form(op: Structured, place: tuple[Index, ...], destination: Tensor, storage
             return node
         return Load(buffers[tensor_of(node)], node.map.flatten(storage[tensor_of(node)].strides), node.lookups)
 
-    order, strides = storage[destination].order, storage[destination].strides
-    loops = tuple(loop for axis in order for loop in op.axes if loop in place[axis].symbols)
-    result = Result(buffers[destination], offset_of(place, strides), scalar.rewrite(op.body, flatten))
+    loops = tuple(loop for axis in storage[whole].order for loop in piece.axes if loop in piece.place[axis].symbols)
+    if piece.combiner:  # the order of the updates decides which is last
+        loops = tuple(loop for loop in piece.axes if loop.extent is not ONE)
+    result = Result.at(scalar.rewrite(destination, flatten), scalar.rewrite(value, flatten), piece.combiner)
     dispatch = simplify_loops(_rename(Dispatch(loops, (result,))))
-    return Call(destination.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()})
+    return Call(whole.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()})
+
+
+def _destination(whole: Tensor, place: tuple[Index, ...], found: dict[Symbol, Scalar]) -> Load:
+    """A bound can test only a variable, so one more of them says whether a position that was found is out of range."""
+    if not found:
+        return Load(whole, IndexMap(place), ())
+    strays = ((value < 0) | ~(value < scalar.index_value(symbol.extent)) for symbol, value in found.items())
+    is_dropped, flag = functools.reduce(Scalar.__or__, strays), variable("dropped", 2)
+    lookups = tuple((symbol, scalar.select(is_dropped, 0, value)) for symbol, value in found.items())
+    return Load(whole, IndexMap(place, (Bound(flag, ONE),)), (*lookups, (flag, scalar.cast(is_dropped, DType.INT64))))
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,6 +114,8 @@ def indices_in(*roots: Scalar) -> list[Index]:
             indices += (bound.position for bound in node.bounds)
         elif isinstance(node, IndexValue):
             indices.append(node.index)
+        elif isinstance(node, Scan):
+            indices.append(node.last)
     return indices
 
 
@@ -104,6 +130,9 @@ def _rename(dispatch: Dispatch) -> Dispatch:
         if isinstance(node, Reduction):
             values = renamed("k", node.loops)
             return node.over(tuple(map(names.__getitem__, node.loops)), lambda child: scalar.substitute(child, values))
+        if isinstance(node, Search):
+            values = renamed("j", (node.position,))
+            return Search(names[node.position], scalar.substitute(node.condition, values))
         if isinstance(node, Load) and node.lookups:
             values = renamed("j", tuple(symbol for symbol, _ in node.lookups))
             return Load(node.source, node.map.substitute(values), tuple((names[s], value) for s, value in node.lookups))

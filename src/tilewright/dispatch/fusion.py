@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.graph import scalar
+from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
 from tilewright.graph.scalar import Apply, Contract, Load, Reduction, Scalar
 from tilewright.indexing.expression import ONE, Index, Symbol
@@ -127,6 +128,8 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
     reads = list(group.reads(op))
     if len(reads) > _MOST_READS or any(load.lookups for load, _ in reads):
         return False
+    if any(not _variables(load).issubset([*group.axes, *(node.loops if node else ())]) for load, node in reads):
+        return False  # a search reads it
     if sum(1 for _ in scalar.walk(group.body, op.body)) > _LARGEST_BODY:
         return False
     if not reads:  # folding dropped the only use
@@ -152,6 +155,8 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
 
 def _reduction_fits(reduction: Reduction, load: Load, group: _Group) -> bool:
     present = scalar.reductions(group.body)
+    if any(isinstance(node, Scan) for node in (reduction, *present)):
+        return False
     if isinstance(reduction, Contract):
         return not present and _is_one_to_one(load, group.axes)
     rows = _variables(load)

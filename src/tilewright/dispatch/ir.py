@@ -16,16 +16,34 @@ from tilewright.graph.scalar import Contract, Load, Scalar
 from tilewright.graph.text import format_loops, format_scalar, verify_scalar
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.loops import Loops
-from tilewright.indexing.maps import IndexMap, trip_count
+from tilewright.indexing.maps import Bounds, IndexMap, trip_count
 
 _FEW_PRODUCTS = 16  # for each iteration of the longest side; up to here a tile would be nearly all padding
 
 
 @dataclass(frozen=True)
 class Result:
+    """With a combiner it updates what earlier dispatches stored. `lookups` and `bounds` are as in a load."""
+
     buffer: Buffer
     offset: Index
     value: Scalar
+    lookups: tuple[tuple[Symbol, Scalar], ...] = ()
+    bounds: Bounds = ()
+    combiner: str | None = None
+
+    @property
+    def destination(self) -> Load:
+        return Load(self.buffer, IndexMap((self.offset,), self.bounds), self.lookups)
+
+    @staticmethod
+    def at(destination: Scalar, value: Scalar, combiner: str | None = None) -> Result:
+        assert isinstance(destination, Load)
+        (offset,), bounds = destination.map
+        return Result(buffer_of(destination), offset, value, destination.lookups, bounds, combiner)
+
+    def transformed(self, transform: Callable[[Scalar], Scalar]) -> Result:
+        return Result.at(transform(self.destination), transform(self.value), self.combiner)
 
 
 @dataclass(frozen=True)
@@ -41,7 +59,8 @@ class Dispatch:
 
     @property
     def values(self) -> tuple[Scalar, ...]:
-        return tuple(result.value for result in self.results)
+        """All that is computed: what is stored, and the positions that a scatter looks up."""
+        return tuple(x for result in self.results for x in (result.value, *result.destination.children))
 
     @cached_property
     def parameters(self) -> tuple[Buffer, ...]:
@@ -53,14 +72,10 @@ class Dispatch:
         return _classify(self)
 
     def with_values(self, transform: Callable[[Scalar], Scalar]) -> Dispatch:
-        results = tuple(dataclasses.replace(result, value=transform(result.value)) for result in self.results)
-        return dataclasses.replace(self, results=results)
+        return dataclasses.replace(self, results=tuple(result.transformed(transform) for result in self.results))
 
     def with_loops(self, loops: Loops, values: dict[Symbol, Index]) -> Dispatch:
-        results = (
-            Result(x.buffer, x.offset.substitute(values), scalar.substitute(x.value, values)) for x in self.results
-        )
-        return Dispatch(loops, tuple(results), self.split)
+        return dataclasses.replace(self, loops=loops).with_values(lambda value: scalar.substitute(value, values))
 
     def with_reduction(self, node: Scalar) -> Dispatch:
         return self.with_values(lambda value: scalar.replace(value, dict.fromkeys(scalar.reductions(value), node)))
@@ -70,7 +85,9 @@ class Dispatch:
             *map(str, self.parameters),
             f"for {format_loops((self.split, *self.loops) if self.split else self.loops)}:",
         ]
-        lines += (f"  {result.buffer.name}[{result.offset}] = {format_scalar(result.value)}" for result in self.results)
+        lines += (
+            f"  {format_scalar(x.destination)} {x.combiner or ''}= {format_scalar(x.value)}" for x in self.results
+        )
         return "\n".join(lines)
 
 
@@ -165,6 +182,5 @@ def verify_calls(calls: list[Call]) -> None:
         for result in dispatch.results:
             verify_scalar(result.value, dispatch.loops)
             verify_that(result.value.dtype is result.buffer.dtype, f"{result.value.dtype} stored to {result.buffer}")
-            verify_that(
-                set(dispatch.loops) <= result.offset.variables, f"iterations share an element of {result.buffer}"
-            )
+            is_apart = result.combiner or set(dispatch.loops) <= result.offset.variables
+            verify_that(bool(is_apart), f"iterations share an element of {result.buffer}")

@@ -13,6 +13,7 @@ from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Contraction, Dispatch, Result, read
 from tilewright.graph import scalar
+from tilewright.graph.folds import Scan
 from tilewright.graph.scalar import Reduce, Reduction
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.loops import Loops
@@ -21,7 +22,9 @@ from tilewright.indexing.maps import flat_position, trip_count
 
 def can_split(dispatch: Dispatch) -> bool:
     nodes = scalar.reductions(*dispatch.values)
-    return len(nodes) == 1 and (dispatch.contraction is not None or nodes[0].symbols >= set(dispatch.loops))
+    if len(nodes) != 1 or isinstance(nodes[0], Scan):
+        return False
+    return dispatch.contraction is not None or nodes[0].symbols >= set(dispatch.loops)
 
 
 def split_reduction(dispatch: Dispatch, parts: Sequence[tuple[Reduction, int]]) -> list[Dispatch]:

@@ -6,22 +6,20 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from tilewright.buffers import Buffer, Space
+from tilewright.buffers import Buffer
 from tilewright.config.staged import STAGING_ALIGNMENT
-from tilewright.dispatch.ir import read
+from tilewright.distribute.combining import emit_combine
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.stores import emit_staged_store, emit_store
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
-from tilewright.distribute.vectors import Evaluator, Lane, Point, reduce_vector
-from tilewright.graph import scalar
+from tilewright.distribute.vectors import Evaluator, Lane
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
-from tilewright.indexing.layout import Level, element_of
 from tilewright.indexing.maps import Bound
 from tilewright.targets import Target
 from tilewright.thread import ir as thread
 from tilewright.thread.builder import Builder
-from tilewright.thread.ir import STATUS, Address, Kernel, Value
+from tilewright.thread.ir import STATUS, Address, Kernel
 from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 
@@ -67,7 +65,9 @@ class _Distributor:
                     for tensor_map in maps:
                         builder.call("prefetch_map", tensor_map)
             self.synchronizer.set_up(self.subgroup)
-            with builder.when(Bound(thread.IS_INDEPENDENT, ONE)):
+            # The launch plan takes two writers of a buffer to be independent, but an update is not.
+            updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
+            with builder.when(Bound(ZERO if updates else thread.IS_INDEPENDENT, ONE)):
                 builder.call("await_dependencies")
             builder.call("start_dependents")  # only now, as the next kernel may not wait at all
         self._roles(workgroup.roles, 0)
@@ -143,7 +143,7 @@ class _Distributor:
                 case tile.Assign():
                     self._assign(statement, shared)
                 case tile.Combine():
-                    self._combine(statement)
+                    emit_combine(self.lane, statement, self.subgroup.extent, self._place)
                 case tile.Mma():
                     emit_mma(self.lane, statement, self.placement)
                 case tile.Store():
@@ -166,37 +166,6 @@ class _Distributor:
             self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
         ):
             self.builder.move(register, evaluate(value, point))
-
-    def _combine(self, combine: tile.Combine) -> None:
-        builder, fragment = self.builder, combine.fragment
-        (register,) = self.lane.registers(fragment)
-        digits = {digit.level: digit for digit in fragment.layout.axes[1]}
-        value = reduce_vector(builder, register, combine.combiner) if Level.ELEMENT in digits else register
-        if lanes := digits.get(Level.LANE):
-            for bit in range(lanes.radix.bit_length() - 1):
-                other = Value(value.dtype, value.width)
-                builder.call("shuffle_xor", value, results=[other], mask=lanes.stride << bit)
-                value = builder.compute(combine.combiner, value.dtype, value, other)
-        if subgroups := digits.get(Level.SUBGROUP):
-            # Every lane publishes its value and reads those of the same lane in the other subgroups, in a fixed order.
-            threads = self.subgroup.extent * self.target.lanes
-            exchange = Buffer(f"exchange_{value.dtype}", value.dtype, threads * value.width, Space.STAGED)
-            self._place(exchange)
-            me, evaluate = self.lane.subgroup, Evaluator(self.lane)
-            point = Point(
-                0, 0, value.width, {(at := variable("at", value.width)): element_of(value.width) % value.width}
-            )
-
-            def slot(subgroup: Index) -> Index:
-                return (subgroup * self.target.lanes + self.lane.lane) * point.width + at
-
-            evaluate.store(exchange, slot(me), (), value, point)
-            builder.call("workgroup_barrier")
-            first = me - me // subgroups.stride % subgroups.radix * subgroups.stride
-            shares = [read(exchange, slot(first + n * subgroups.stride)) for n in range(subgroups.radix)]
-            value = evaluate(functools.reduce(functools.partial(scalar.apply, combine.combiner), shares), point)
-            builder.call("workgroup_barrier")
-        builder.move(register, value)
 
     def _bulk_load(self, load: tile.BulkLoad) -> None:
         assert self.ring

@@ -16,11 +16,15 @@ _PASSES_AT_ONCE = 4
 
 def emit_store(lane: Lane, store: Store) -> None:
     evaluate, value = Evaluator(lane), expand_functions(store.value)
+    lookups = [(symbol, expand_functions(position)) for symbol, position in store.lookups]
     points = list(lane.points(store.layout))
     for first in range(0, len(points), _REGISTERS_AT_ONCE):
         evaluate.prefetch(value, batch := points[first : first + _REGISTERS_AT_ONCE])
         for point in batch:
-            evaluate.store(store.buffer, store.offset, store.bounds, evaluate(value, point), point)
+            result = evaluate(value, point)
+            for piece in evaluate.looked_up(lookups, point):
+                part = lane.builder.extract(result, piece.start, piece.width)
+                evaluate.store(store.buffer, store.offset, store.bounds, part, piece, store.combiner)
 
 
 def emit_staged_store(lane: Lane, staged: StagedStore) -> None:

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.ir import buffer_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
+from tilewright.graph.folds import Search
 from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.layout import Layout, Level, element_of
@@ -25,6 +27,8 @@ from tilewright.thread import ir
 from tilewright.thread.builder import Builder
 from tilewright.thread.ir import STATUS, Value
 from tilewright.tile.ir import Fragment
+
+_SEARCH_BITS = 40  # of the longest row that memory could hold
 
 
 class Point(NamedTuple):
@@ -45,6 +49,16 @@ class Point(NamedTuple):
 
     def width_of(self, *parts: Index | Bound) -> int:
         return self.width if element_of(self.width) in symbols_of(parts) else 1
+
+
+@dataclass(eq=False)
+class Held(Scalar):
+    """A value that has been emitted already."""
+
+    value: Value
+
+    def __post_init__(self) -> None:
+        self.dtype = self.value.dtype
 
 
 class Lane:
@@ -83,8 +97,9 @@ class Evaluator:
 
     def prefetch(self, node: Scalar, points: Sequence[Point]) -> None:
         """Issue the global loads of several registers together, so that their latencies overlap."""
+        searched = {x.position for x in scalar.walk(node) if isinstance(x, Search)}
         for load in scalar.loads(node):
-            if buffer_of(load).space is Space.GLOBAL:
+            if buffer_of(load).space is Space.GLOBAL and searched.isdisjoint(load.symbols):
                 for point in points:
                     self(load, point)
 
@@ -106,7 +121,11 @@ class Evaluator:
             case scalar.Check():
                 return self._check(node, point)
             case scalar.Load():
-                return self._load(node, point)
+                return self._joined([x for at in self.looked_up(node.lookups, point) for x in self._load(node, at)])
+            case Search():
+                return self._joined([self._search(node, piece) for piece in point.pieces(1)])
+            case Held():
+                return node.value
             case Fragment():
                 return self.builder.extract(self.lane.registers(node)[point.register], point.start, point.width)
         raise AssertionError(node)
@@ -125,34 +144,62 @@ class Evaluator:
             self.builder.add(ir.Store(code, STATUS, ZERO, ()))
         return self(node.condition, point)
 
-    def _load(self, node: scalar.Load, point: Point) -> Value:
-        found = {symbol: self(value, point) for symbol, value in node.lookups}
-        if any(value.width > 1 for value in found.values()):
-            return self.builder.compute("join", node.dtype, *(self(node, piece) for piece in point.pieces(1)))
-        values = dict(point.values)
-        for symbol, value in found.items():
-            values[symbol] = renamed = variable(f"{symbol}_{next(self.lane.serial_numbers)}", symbol.extent)
-            self.builder.add(ir.Let(renamed, value))
+    def _joined(self, parts: list[Value]) -> Value:
+        return parts[0] if len(parts) == 1 else self.builder.compute("join", parts[0].dtype, *parts)
 
-        parts = []
-        for _, width, offset, bounds in self._accesses(
-            buffer_of(node), node.map.indices[0], node.map.bounds, point._replace(values=values)
-        ):
-            parts.append(Value(node.dtype, width))
+    def _bound(self, symbol: Symbol, value: Value, point: Point) -> Point:
+        renamed = variable(f"{symbol}_{next(self.lane.serial_numbers)}", symbol.extent)
+        self.builder.add(ir.Let(renamed, value))
+        return point._replace(values=point.values | {symbol: renamed})
+
+    def looked_up(self, lookups: Sequence[tuple[Symbol, Scalar]], point: Point) -> Iterator[Point]:
+        """The point with the lookups' variables bound: whole, or if they differ along the vector, in elements."""
+        found = {symbol: self(value, point) for symbol, value in lookups}
+        for piece in point.pieces(1) if any(value.width > 1 for value in found.values()) else [point]:
+            for symbol, value in found.items():
+                piece = self._bound(symbol, self.builder.extract(value, piece.start - point.start, 1), piece)
+            yield piece
+
+    def _search(self, node: Search, point: Point) -> Value:
+        """The count is built from its highest bit down, so that every lane takes the same number of steps."""
+        length = node.position.extent
+        bits = next((n for n in range(_SEARCH_BITS) if length.is_below(1 << n)), _SEARCH_BITS)
+        bit = variable(f"bit{next(self.lane.serial_numbers)}", bits)
+        self.prefetch(node, [point])
+        count = self.builder.move(Value(node.dtype, mutable=True), self(scalar.literal(0, node.dtype), point))
+        with self.builder.loop(bit, ZERO, bit.extent, ONE):
+            inner = self._nested()
+            longer = Held(count) + scalar.apply("shift_left", 1, scalar.index_value(bit.extent - 1 - bit))
+            with self.builder.when(inner(scalar.apply("less_equal", longer, scalar.index_value(length)), point)):
+                holds = Held(inner(node.condition, inner._bound(node.position, inner(longer - 1, point), point)))
+                self.builder.move(count, inner(scalar.select(holds, longer, Held(count)), point))
+        return count
+
+    def _nested(self) -> Evaluator:
+        """For an inner block, whose values are not in scope after it."""
+        inner = Evaluator(self.lane)
+        inner._results = dict(self._results)
+        return inner
+
+    def _load(self, node: scalar.Load, point: Point) -> Iterator[Value]:
+        for _, width, offset, bounds in self._accesses(buffer_of(node), node.map.indices[0], node.map.bounds, point):
+            part = Value(node.dtype, width)
             if any(bound.never_holds for bound in bounds):
-                self.builder.add(ir.Constant(parts[-1], bytes(node.dtype.bytes)))
+                self.builder.add(ir.Constant(part, bytes(node.dtype.bytes)))
             else:
-                self.builder.add(ir.Load(parts[-1], buffer_of(node), offset, bounds))
-        return parts[0] if len(parts) == 1 else self.builder.compute("join", node.dtype, *parts)
+                self.builder.add(ir.Load(part, buffer_of(node), offset, bounds))
+            yield part
 
-    def store(self, buffer: Buffer, offset: Index, bounds: Bounds, value: Value, point: Point) -> None:
+    def store(
+        self, buffer: Buffer, offset: Index, bounds: Bounds, value: Value, point: Point, combiner: str | None = None
+    ) -> None:
         if point.width_of(offset.substitute(point.values)) < point.width:  # a reduced vector holds one result
             point = point.narrowed(0, 1)
         for start, width, at, open_ones in self._accesses(buffer, offset, bounds, point):
             if not any(bound.never_holds for bound in open_ones):
                 part = self.builder.extract(value, start, width)
                 part = part if part.width == width else self.builder.move(Value(part.dtype, width), part)
-                self.builder.add(ir.Store(part, buffer, at, open_ones))
+                self.builder.add(ir.Store(part, buffer, at, open_ones, combiner))
 
     def access_width(self, buffer: Buffer, offset: Index, bounds: Bounds, point: Point) -> int:
         return self._accesses(buffer, offset, bounds, point)[0][1]

@@ -13,10 +13,11 @@ import numpy as np
 from tilewright.arithmetic import OPERATIONS, calculate, identity_of
 from tilewright.dtypes import Array
 from tilewright.errors import Error
-from tilewright.graph.ir import Assembled, Constant, Graph, Structured, Tensor
+from tilewright.graph.folds import Scan, Search
+from tilewright.graph.ir import REPLACE, Assembled, Constant, Graph, Piece, Structured, Tensor
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduce, Scalar, Source, Within
 from tilewright.indexing.expression import Index, Symbol
-from tilewright.indexing.maps import Bounds, linearize
+from tilewright.indexing.maps import Bound, Bounds, linearize
 
 
 class _Evaluation:
@@ -61,6 +62,11 @@ class _Evaluation:
                 return calculate("cast", node.dtype, result)
             case Contract():
                 return self._contract(node)
+            case Scan():
+                return self._scan(node)
+            case Search():
+                inner = _Evaluation((*self.loops, node.position), self.array_of, self.sizes)
+                return inner.spanning(node.condition, [node.position]).sum(-1)
         raise AssertionError(node)
 
     def spanning(self, node: Scalar, loops: Sequence[Symbol]) -> Array:
@@ -81,6 +87,16 @@ class _Evaluation:
         with np.errstate(all="ignore"):
             result = np.einsum(f"{axes},{axes}->{axes[: len(self.loops)]}", left, right, optimize=True)
         return calculate("cast", node.dtype, result)
+
+    def _scan(self, node: Scan) -> Array:
+        operand = _Evaluation(self.loops + node.loops, self.array_of, self.sizes).spanning(node.operand, node.loops)
+        rows = operand.reshape(*operand.shape[: len(self.loops)], math.prod(operand.shape[len(self.loops) :]))
+        pair: Any = np.logaddexp if node.combiner == "log_add_exp" else OPERATIONS[node.combiner]
+        with np.errstate(all="ignore"):
+            totals = pair.accumulate(rows.astype(np.float64) if node.dtype.is_float else rows, -1)
+        return calculate(
+            "cast", node.dtype, np.take_along_axis(totals, self(IndexValue(node.last))[..., None], -1)[..., 0]
+        )
 
     def _load(self, node: Load) -> Array:
         self.values |= {symbol: self(value) for symbol, value in node.lookups}
@@ -128,6 +144,18 @@ def constant_array(source: Source) -> Array:
     return source.array
 
 
+def _place(piece: Piece, whole: Array, arrays: Mapping[Source, Array], sizes: Mapping[Symbol, int]) -> None:
+    at = _Evaluation(piece.axes, arrays.__getitem__, sizes)
+    values, kept = at.values | {symbol: arrays[tensor] for symbol, tensor in piece.lookups}, np.ones(at.shape, bool)
+    for symbol, _ in piece.lookups:
+        kept &= Bound(symbol, symbol.extent).evaluate(values)
+    place = tuple(np.broadcast_to(index, at.shape)[kept] for index in (0, *(x.evaluate(values) for x in piece.place)))
+    if piece.combiner in (None, REPLACE):
+        whole[None][place] = arrays[piece.tensor][kept]
+    else:
+        OPERATIONS[piece.combiner].at(whole[None], place, arrays[piece.tensor][kept])  # type: ignore[attr-defined]
+
+
 def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     """Run a graph op by op. Sums are taken in float64."""
     arrays: dict[Source, Array] = {}
@@ -142,9 +170,7 @@ def interpret(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
         elif isinstance(tensor, Assembled):
             arrays[tensor] = np.empty([extent.evaluate(sizes) for extent in tensor.shape], tensor.dtype.numpy)
             for piece in tensor.pieces:
-                values = _Evaluation(piece.axes, arrays.__getitem__, sizes)
-                place = (np.broadcast_to(index.evaluate(values.values), values.shape) for index in piece.place)
-                arrays[tensor][tuple(place)] = arrays[piece.tensor]
+                _place(piece, arrays[tensor], arrays, sizes)
         elif isinstance(tensor, Constant):
             arrays[tensor] = tensor.array
     return [arrays[tensor] for tensor in graph.outputs.values()]

@@ -4,7 +4,7 @@
     tensor = Input | Constant | Structured(axes, body) | Assembled(pieces)
 
 A structured op gives each element as a scalar expression of its axes (see `scalar`). Views, padding, windows and
-gathers are loads with an index map; reductions and contractions are nodes of the body.
+gathers are loads with an index map; reductions, scans and contractions are nodes of the body. A scatter is a piece.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from tilewright.indexing.expression import ONE, ZERO, Index, IndexLike, Symbol, 
 from tilewright.indexing.maps import Bound, IndexMap, Shape, extents
 
 _serial_numbers = itertools.count()
+
+REPLACE = "replace"  # the combiner of an update that ignores what was there
 
 
 class Tensor:
@@ -83,15 +85,28 @@ class Structured(Tensor):
 
 
 class Piece(NamedTuple):
-    """The element of `tensor` at `axes` is that of the whole at `place`."""
+    """The element of `tensor` at `axes` is that of the whole at `place`, or with a combiner is combined with it.
+
+    A scatter binds variables of `place` to the elements of other tensors at `axes`. One out of range drops the update.
+    """
 
     tensor: Tensor
     axes: tuple[Symbol, ...]
     place: tuple[Index, ...]
+    lookups: tuple[tuple[Symbol, Tensor], ...] = ()
+    combiner: str | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        return self.tensor, *(tensor for _, tensor in self.lookups)
+
+    def reading(self, tensors: Mapping[Tensor, Tensor]) -> Piece:
+        lookups = tuple((symbol, tensors.get(tensor, tensor)) for symbol, tensor in self.lookups)
+        return self._replace(tensor=tensors.get(self.tensor, self.tensor), lookups=lookups)
 
 
 class Assembled(Tensor):
-    """Pieces that cover the tensor exactly once. Each is computed straight into its place."""
+    """Pieces that cover the tensor, each computed straight into its place. Only one with a combiner overlaps others."""
 
     def __init__(self, dtype: DType, shape: Shape, pieces: tuple[Piece, ...], name: str = "") -> None:
         super().__init__(name, dtype, shape)
@@ -99,11 +114,14 @@ class Assembled(Tensor):
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
-        return tuple(piece.tensor for piece in self.pieces)
+        return tuple(operand for piece in self.pieces for operand in piece.operands)
 
-    def transposed(self, order: Sequence[int]) -> Assembled:
+    def transposed(self, order: Sequence[int]) -> Tensor:
+        shape = tuple(self.shape[axis] for axis in order)
+        if self.pieces[-1].combiner:  # a second scatter would copy all that the first may leave in place
+            return compute(shape, lambda at: self.read(at[order.index(axis)] for axis in range(self.rank)))
         pieces = tuple(piece._replace(place=tuple(piece.place[axis] for axis in order)) for piece in self.pieces)
-        return Assembled(self.dtype, tuple(self.shape[axis] for axis in order), pieces)
+        return Assembled(self.dtype, shape, pieces)
 
 
 @dataclass
@@ -129,9 +147,7 @@ class Graph:
                 body = scalar.rewrite((bodies or {}).get(tensor, tensor.body), redirect)
                 results[tensor] = rule(tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
             elif isinstance(tensor, Assembled):
-                pieces = tuple(
-                    piece._replace(tensor=results.get(piece.tensor, piece.tensor)) for piece in tensor.pieces
-                )
+                pieces = tuple(piece.reading(results) for piece in tensor.pieces)
                 results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
         outputs = {name: results.get(tensor, tensor) for name, tensor in self.outputs.items()}
         return Graph(self.inputs, outputs, self.assumptions)

@@ -7,7 +7,8 @@ from tilewright.arithmetic import COMPARISONS, OPERATIONS
 from tilewright.dtypes import DType
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
-from tilewright.graph.ir import Assembled, Constant, Graph, Input, Structured
+from tilewright.graph.folds import Scan, Search
+from tilewright.graph.ir import Assembled, Constant, Graph, Input, Piece, Structured
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduction, Scalar, Source, Within
 from tilewright.indexing.expression import Symbol
 from tilewright.indexing.maps import extents
@@ -38,6 +39,10 @@ def format_scalar(root: Scalar, name_of: Callable[[Source], str] = lambda source
                 text = f"{node.dtype if node.operation == 'cast' else node.operation}({operands})"
             case Check():
                 text = f"check({operands})"
+            case Scan():
+                text = f"scan_{node.combiner}({format_loops(node.loops)}, up to {node.last}: {operands})"
+            case Search():
+                text = f"search({format_loops([node.position])}: {operands})"
             case Reduction():
                 kind = "contract" if isinstance(node, Contract) else f"reduce_{node.combiner}"
                 text = f"{kind}({format_loops(node.loops)}: {operands})"
@@ -50,6 +55,12 @@ def format_scalar(root: Scalar, name_of: Callable[[Source], str] = lambda source
     return texts[root] + (" where " + "; ".join(shared) if shared else "")
 
 
+def _format_piece(piece: Piece, names: dict[Source, str]) -> str:
+    lookups = "".join(f"{{{symbol} = {names[tensor]}}}" for symbol, tensor in piece.lookups)
+    combiner = f" by {piece.combiner}" if piece.combiner else ""
+    return f"{names[piece.tensor]}{list(piece.axes)} at {list(piece.place)}{lookups}{combiner}"
+
+
 def format_graph(graph: Graph) -> str:
     tensors = list(dict.fromkeys([*graph.inputs, *graph.tensors()]))
     names: dict[Source, str] = {tensor: f"%{number}" for number, tensor in enumerate(tensors)}
@@ -58,7 +69,7 @@ def format_graph(graph: Graph) -> str:
         if isinstance(tensor, Structured):
             definition = f"[{format_loops(tensor.axes)}] = {format_scalar(tensor.body, names.__getitem__)}"
         elif isinstance(tensor, Assembled):
-            pieces = (f"{names[piece.tensor]}{list(piece.axes)} at {list(piece.place)}" for piece in tensor.pieces)
+            pieces = (_format_piece(piece, names) for piece in tensor.pieces)
             definition = f"{list(tensor.shape)} = assemble({'; '.join(pieces)})"
         else:
             definition = f"{list(tensor.shape)} = {'constant' if isinstance(tensor, Constant) else 'input'}"
@@ -94,5 +105,5 @@ def verify_graph(graph: Graph) -> None:
             verify_scalar(tensor.body, tensor.axes)
         elif isinstance(tensor, Assembled):
             for piece in tensor.pieces:
-                fits = extents(piece.axes) == piece.tensor.shape and len(piece.place) == tensor.rank
+                fits = all(extents(piece.axes) == x.shape for x in piece.operands) and len(piece.place) == tensor.rank
                 verify_that(fits, f"a piece of {tensor.name!r} does not fit its place")

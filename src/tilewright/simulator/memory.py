@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilewright.arithmetic import OPERATIONS
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
 
@@ -45,6 +46,11 @@ class GlobalBuffer:
                 raise SimulationError(f"race: two subgroups store to one element of {self.name}")
             self._writers[offsets] = writer
         self.data[offsets] = values
+
+    def update(self, offsets: Array, values: Array, combiner: str) -> None:
+        self._check("update", offsets)
+        with np.errstate(all="ignore"):
+            OPERATIONS[combiner].at(self.data, offsets, values)  # type: ignore[attr-defined]
 
 
 class Clock:

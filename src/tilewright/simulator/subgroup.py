@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.arithmetic import calculate
 from tilewright.buffers import Buffer, Space
 from tilewright.dtypes import Array
+from tilewright.graph.ir import REPLACE
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.layout import element_of
 from tilewright.indexing.maps import Bounds
@@ -164,5 +165,8 @@ class Subgroup:
         values = self.full(self.read(store.value), store.value.width)[mask]
         if store.buffer.space is Space.STAGED:
             self.memory.write(offsets, values, self.clock)
+        elif store.combiner and store.combiner != REPLACE:
+            self.buffers[store.buffer].update(offsets, values, store.combiner)
         else:
-            self.buffers[store.buffer].write(offsets, values, None if store.buffer is ir.STATUS else self.identity)
+            may_collide = store.combiner or store.buffer is ir.STATUS
+            self.buffers[store.buffer].write(offsets, values, None if may_collide else self.identity)

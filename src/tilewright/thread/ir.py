@@ -89,10 +89,13 @@ class Load:
 
 @dataclass(frozen=True)
 class Store:
+    """With a combiner, others may store to the same place. Any but "replace" is atomic, and takes one element."""
+
     value: Value
     buffer: Buffer
     offset: Index
     bounds: Bounds
+    combiner: str | None = None
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def format_kernel(kernel: Kernel) -> str:
                 return f"{operation.buffer.name}{IndexMap((operation.offset,), operation.bounds)}"
             case ir.Store():
                 place = IndexMap((operation.offset,), operation.bounds)
-                return f"{operation.buffer.name}{place} = {name(operation.value)}"
+                return f"{operation.buffer.name}{place} {operation.combiner or ''}= {name(operation.value)}"
             case ir.Let():
                 return f"let {operation.variable} = {name(operation.value)}"
             case ir.For():

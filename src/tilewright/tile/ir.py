@@ -91,10 +91,11 @@ class Assign:
 
 @dataclass(frozen=True)
 class Combine:
-    """Reduce along the columns, and leave the result in every column."""
+    """Reduce along the columns, and leave the result in every column. There is a fragment for each value carried."""
 
-    fragment: Fragment
+    fragments: tuple[Fragment, ...]
     combiner: str
+    running: tuple[Fragment, ...] = ()  # these get the reduction of the columns up to each one
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,15 @@ class Mma:
 
 @dataclass(frozen=True)
 class Store:
+    """With a combiner it updates what earlier kernels stored, and several elements may go to one place."""
+
     layout: Layout
     buffer: Buffer
     offset: Index
     bounds: Bounds
     value: Scalar
+    lookups: tuple[tuple[Symbol, Scalar], ...] = ()
+    combiner: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 
 from tilewright.arithmetic import identity_of
 from tilewright.config.sweep import SweepSchedule
+from tilewright.dispatch.ir import Result
 from tilewright.graph import scalar
+from tilewright.graph.combiners import combine, empty_state
+from tilewright.graph.ir import REPLACE
 from tilewright.graph.scalar import Apply, Reduction, Scalar
 from tilewright.indexing.expression import Index, Symbol, ceil_divide, minimum, variable
 from tilewright.indexing.loops import Run
@@ -46,7 +49,8 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
         )
 
     body: list[Statement] = []
-    for nodes in _side_by_side(schedule.sweep.reductions):
+    scan = schedule.sweep.scan
+    for nodes in _side_by_side([] if scan else schedule.sweep.reductions):
         totals = {node: Fragment(f"total{len(held) + n}", node.dtype, layout) for n, node in enumerate(nodes)}
         step, values, bounds = columns_of(schedule.run(nodes[0].loops, 1))
         updates = []
@@ -55,14 +59,26 @@ def tile_sweep(schedule: SweepSchedule) -> Workgroup:
             body.append(Assign(total, scalar.literal(identity_of(node.combiner, node.dtype), node.dtype)))
             updates.append(Assign(total, _accumulated(node.combiner, total, term, bounds)))
         body.append(repeat(step, *updates, split=dispatch.split))
-        body += (Combine(total, node.combiner) for node, total in totals.items())
+        body += (Combine((total,), node.combiner) for node, total in totals.items())
         held.update(totals.items())
 
     step, values, bounds = columns_of(schedule.run(schedule.sweep.columns, 1))
-    stores = []
+    stores: list[Statement] = []
+    if scan:
+        carry, part, running = (Fragment(name, scan.dtype, layout) for name in ("carry", "part", "running"))
+        term = scalar.substitute(scan.operand, values | Run(scan.loops).values(scan.last.substitute(values)))
+        body.append(Assign(carry, *empty_state(scan.combiner, scan.dtype)))
+        stores += Assign(part, scalar.restrict(term, bounds)), Combine((part,), scan.combiner, (running,))
+        (held[scan],) = combine(scan.combiner, [(carry,), (running,)])
     for result in dispatch.results:
-        value = scalar.restrict(scalar.substitute(scalar.replace(result.value, held), values), bounds)
-        stores.append(Store(layout, result.buffer, result.offset.substitute(values), bounds, value))
+        x = result.transformed(
+            lambda node: scalar.restrict(scalar.substitute(scalar.replace(node, held), values), bounds)
+        )
+        if target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
+            x = Result.at(x.destination, scalar.apply(x.combiner, x.destination, x.value), REPLACE)
+        stores.append(Store(layout, x.buffer, x.offset, x.bounds, x.value, x.lookups, x.combiner))
+    if scan:
+        stores.append(Assign(carry, *combine(scan.combiner, [(carry,), (part,)])))
     body.append(repeat(step, *stores))
 
     program: Block = tuple(body)

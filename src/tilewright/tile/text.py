@@ -35,12 +35,14 @@ def _heading(statement: ir.Statement) -> str:
         case ir.Assign(fragment, value):
             return f"{fragment} {fragment.layout} = {format_scalar(value)}"
         case ir.Combine():
-            return f"combine {statement.fragment} by {statement.combiner}"
+            running = f", running into {', '.join(map(str, statement.running))}" if statement.running else ""
+            return f"combine {', '.join(map(str, statement.fragments))} by {statement.combiner}{running}"
         case ir.Mma(accumulator, left, right, depth):
             operands = ", ".join(f"{view.buffer.name}[{view.start}:]" for view in (left, right))
             return f"{accumulator} += mma({operands}, depth {depth})"
-        case ir.Store(layout, buffer, offset, bounds, value):
-            return f"{buffer.name}{IndexMap((offset,), bounds)} {layout} = {format_scalar(value)}"
+        case ir.Store(layout, buffer, offset, bounds, value, lookups, combiner):
+            destination = format_scalar(scalar.Load(buffer, IndexMap((offset,), bounds), lookups))
+            return f"{destination} {layout} {combiner or ''}= {format_scalar(value)}"
         case ir.BulkLoad(tensor_map, coordinates, offsets, buffer, offset, multicast):
             verb = "multicast" if multicast else "copy"
             return f"{buffer.name}[{offset}:] = {verb} {tensor_map} at {list(coordinates)} {list(offsets)}"
@@ -76,7 +78,10 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
             case ir.Let():
                 verify_indices(statement.value)
                 scope.add(statement.variable)
-            case ir.Combine(fragment) | ir.Mma(fragment):
+            case ir.Combine(fragments, running=running):
+                verify_that(assigned.issuperset(fragments), f"{fragments} are used before they are assigned")
+                assigned.update(running)
+            case ir.Mma(fragment):
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
@@ -98,6 +103,5 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                     assigned.add(statement.fragment)
                 elif isinstance(statement, ir.Store):
                     verify_that(statement.buffer in buffers, f"{statement.buffer} is not declared")
-                    verify_indices(
-                        statement.offset, *(bound.position for bound in statement.bounds), also=layout.coordinates
-                    )
+                    bound = (*layout.coordinates, *(symbol for symbol, _ in statement.lookups))
+                    verify_indices(statement.offset, *(x.position for x in statement.bounds), also=bound)

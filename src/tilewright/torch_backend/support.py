@@ -10,13 +10,9 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.importer import NUMBER_TYPES, Importer, operands_of
 from tilewright.frontends.torch.metadata import example_of, is_dense, tensors_in, type_of
 from tilewright.frontends.torch.operators import translator_of
-from tilewright.graph.ir import Input, Tensor, in_order
-from tilewright.graph.ops.pairwise import Pairwise
+from tilewright.graph.ir import Input
 from tilewright.graph.sizes import collect_assumptions
-from tilewright.indexing.expression import size
 from tilewright.torch_backend.placement import placement_for
-
-_MOST_PAIRS = 1 << 26
 
 
 def is_view(node: Node) -> bool:
@@ -71,13 +67,6 @@ class Support:
             importer.sizes.shape(result.stride())
             if node in self.exposed and not is_view(node) and not is_dense(result):
                 raise Error("its result is only a part of its storage")
-        if not self.strict and self._pairs(importer[node]) > _MOST_PAIRS:
-            raise Error("its kernel does quadratic work, which is too much at this size")
-
-    def _pairs(self, results: Tensor | list[Tensor | None]) -> int:
-        tensors = in_order(filter(None, results if isinstance(results, list) else [results]))
-        values = {size(name): value for name, value in self.typical_sizes.items()}
-        return sum(x.pairs.evaluate(values) for x in tensors if isinstance(x, Pairwise))
 
 
 def _stand_in(operand: Node, device: torch.device, importer: Importer) -> Input:

@@ -4,7 +4,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import elementwise, pairwise, views
+from tilewright.graph.ops import elementwise, scatters, sorting, views
 from tilewright.indexing.expression import ONE
 
 _COMBINERS = {
@@ -47,7 +47,7 @@ def _index_put(call: Call) -> Tensor:
     if mask and mask.dtype is DType.BOOL and not others and not combiner and values.size is ONE:
         mask = views.reshape(mask, [*mask.shape, *[ONE] * (call.x.rank - mask.rank)])
         return elementwise.where(mask, views.reshape(values, []), call.x)
-    return pairwise.put_coordinates(combiner, call.x, _coordinates(call), values, call.name)
+    return scatters.put_coordinates(combiner, call.x, _coordinates(call), values, call.name)
 
 
 @translates("scatter", "scatter_add", "scatter_reduce")
@@ -56,19 +56,19 @@ def _scatter(call: Call) -> Tensor:
     indices = call.vector("index")
     values = call.vector("src") if call.has("src") else views.expand(call.operand("value", call.dtype), indices.shape)
     includes_old = call["include_self"] is not False
-    return pairwise.put_along(_COMBINERS[how], call.along, indices, values, call.axis(), call.name, includes_old)
+    return scatters.put_along(_COMBINERS[how], call.along, indices, values, call.axis(), call.name, includes_old)
 
 
 @translates("index_reduce")
 def _index_reduce(call: Call) -> Tensor:
     coordinates, combiner = {call.axis(): call.vector("index")}, _COMBINERS[call["reduce"]]
-    return pairwise.put_coordinates(combiner, call.along, coordinates, call["source"], call.name, call["include_self"])
+    return scatters.put_coordinates(combiner, call.along, coordinates, call["source"], call.name, call["include_self"])
 
 
 @translates("put")
 def _put(call: Call) -> Tensor:
     x, indices, values = (views.reshape(x, [x.size]) for x in (call.x, call["index"], call["source"]))
-    return pairwise.put_coordinates("add" if call["accumulate"] else None, x, {0: indices}, values, call.name)
+    return scatters.put_coordinates("add" if call["accumulate"] else None, x, {0: indices}, values, call.name)
 
 
 @translates("bucketize.Tensor", "searchsorted.Tensor")
@@ -77,4 +77,4 @@ def _search(call: Call) -> Tensor:
     rows = call.operand(key, dtype)
     if call.has("sorter"):
         rows = views.take_along(rows, call["sorter"], rows.rank - 1, call.name)
-    return pairwise.insertion_points(rows, call.operand("self", dtype), call["right"] or call["side"] == "right")
+    return sorting.insertion_points(rows, call.operand("self", dtype), call["right"] or call["side"] == "right")

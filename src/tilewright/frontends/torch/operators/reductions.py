@@ -5,7 +5,7 @@ from functools import partial
 from tilewright.dtypes import DType
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import pairwise, reductions, views
+from tilewright.graph.ops import reductions, scans, sorting, views
 from tilewright.indexing.expression import ONE, ZERO
 
 _COMBINERS = {
@@ -68,30 +68,30 @@ TRANSLATORS |= {"_softmax": partial(_softmax, False), "_log_softmax": partial(_s
 @translates("cumprod.default", "cumsum.default")
 def _scan(call: Call) -> Tensor:
     x = views.reshape(call.operand(0, call.dtype), call.along.shape)
-    return pairwise.scan(_COMBINERS[call.name], x, call.axis())
+    return scans.scan(_COMBINERS[call.name], x, call.axis())
 
 
 @translates("cummax.default", "cummin.default")
 def _running_extremum(call: Call) -> tuple[Tensor, Tensor]:
-    return pairwise.running_extremum(_COMBINERS[call.name], call.along, call.axis())
+    return scans.running_extremum(_COMBINERS[call.name], call.along, call.axis())
 
 
 @translates("logcumsumexp.default")
 def _running_log_sum_exp(call: Call) -> Tensor:
-    return pairwise.running_log_sum_exp(call.along, call.axis())
+    return scans.running_log_sum_exp(call.along, call.axis())
 
 
 @translates("median.default", "median.dim", "nanmedian.default", "nanmedian.dim")
 def _median(call: Call) -> Tensor | list[Tensor]:
     x, axis = _along_or_flat(call)
-    positions = pairwise.median_position(x, axis, call.name == "nanmedian", call.name)
+    positions = sorting.median_position(x, axis, call.name == "nanmedian", call.name)
     values = views.take_along(x, positions, axis, call.name)
     return [values, positions] if call.has("dim") else values
 
 
 @translates("kthvalue.default", "sort.default", "sort.stable", "topk")
 def _sort(call: Call) -> list[Tensor]:
-    order = pairwise.sorting_order(call.along, call.axis(), bool(call["descending"] or call["largest"]))
+    order = sorting.sorting_order(call.along, call.axis(), bool(call["descending"] or call["largest"]))
     if call.name == "topk":
         order = views.strided_slice(order, call.axis(), ZERO, call.index("k") if call.x.rank else order.shape[0])
     elif call.name == "kthvalue":

@@ -5,7 +5,7 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import elementwise, pairwise, views
+from tilewright.graph.ops import elementwise, scatters, views
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_nonnegative
@@ -125,5 +125,5 @@ def _edge_padding_backward(call: Call) -> Tensor:
     gradient = call.x
     for number, before in enumerate(call.indices("padding")[::2]):
         axis = gradient.rank - 1 - number
-        gradient = pairwise.edge_padding_gradient(gradient, axis, before, call.shape[axis])
+        gradient = scatters.edge_padding_gradient(gradient, axis, before, call.shape[axis])
     return gradient

@@ -1,0 +1,118 @@
+"""Sorting and searching.
+
+A sort is a few rounds of merging sorted runs. Each element bisects the runs that merge with its own, and the counts of
+what comes before it add up to its new place. So all elements move at once, for n log^2 n comparisons in all.
+"""
+
+from collections.abc import Callable
+
+from tilewright.dtypes import DType
+from tilewright.graph import scalar
+from tilewright.graph.folds import Search
+from tilewright.graph.ir import REPLACE, Assembled, Tensor, compute, new_loops, positions
+from tilewright.graph.ops import views
+from tilewright.graph.ops.elementwise import common_type, is_nan, pointwise, widen
+from tilewright.graph.ops.reductions import reduce, reduce_over
+from tilewright.graph.ops.scatters import scattered_piece
+from tilewright.graph.ops.views import At, with_axis
+from tilewright.graph.scalar import Load, Scalar, apply, select
+from tilewright.graph.sizes import assume_nonnegative
+from tilewright.indexing.expression import ONE, ZERO, Index, ceil_divide, minimum
+from tilewright.indexing.maps import Bound, IndexMap, Shape
+
+Reader = Callable[[Tensor], Scalar]  # gives a tensor's element at one of the two places that are compared
+
+_FIRST_RUNS, _RUNS = 64, 8  # how many are merged at once; the first are single elements, and cheap to count
+_LONGEST_DYNAMIC_RUN = 1 << 18  # where the length is unknown, the last round merges all runs of this length
+
+
+def _count(length: Index, holds: Callable[[Index], Scalar]) -> Scalar:
+    """For how many positions a condition holds that, once it fails, fails for all later ones."""
+    if length is ONE:
+        return scalar.cast(holds(ZERO), DType.INT64)
+    (position,) = new_loops([length])
+    return Search(position, holds(position))
+
+
+def _is_less(left: Scalar, right: Scalar) -> Scalar:
+    return (left < right) | (is_nan(right) & ~is_nan(left))
+
+
+def insertion_points(rows: Tensor, values: Tensor, after_equals: bool) -> Tensor:
+    """Where each value would go in its sorted row. One row may serve all values."""
+
+    def is_passed(at: At, other: Index) -> Scalar:
+        entry, value = widen(rows.read([*at[: rows.rank - 1], other])), widen(values.read(at))
+        return ~_is_less(value, entry) if after_equals else _is_less(entry, value)
+
+    common_type(rows, values)
+    return compute(values.shape, lambda at: _count(rows.shape[-1], lambda other: is_passed(at, other)))
+
+
+def order_by(shape: Shape, axis: int, is_less: Callable[[Reader, Reader], Scalar]) -> Tensor:
+    """The positions that sort an axis of tensors of this shape. Elements of which neither is less keep their order."""
+    length, run = shape[axis], 1
+    order: Tensor = compute(shape, lambda at: scalar.index_value(at[axis]))
+    while not length.is_below(run + 1):
+        runs = ceil_divide(length, run)
+        is_last = length.constant is None and run >= _LONGEST_DYNAMIC_RUN
+        most = _FIRST_RUNS if run == 1 else _RUNS
+        order = _merged(order, axis, is_less, run, runs if is_last else minimum(runs, most))
+        if is_last:
+            break
+        run *= most
+    return order
+
+
+def _merged(order: Tensor, axis: int, is_less: Callable[[Reader, Reader], Scalar], run: int, runs: Index) -> Tensor:
+    length, loops = order.shape[axis], new_loops([runs])
+
+    def reader(at: At, position: Index) -> Reader:
+        bounds = [Bound(position, length)]
+        if run == 1:
+            return lambda x: x.read(with_axis(at, axis, position), bounds)
+        # A comparison that is no order leaves gaps in `order`, and what is in them must not be followed.
+        found = apply("maximum", order.read(with_axis(at, axis, position), bounds), 0)
+        lookup = new_loops([length])[0], apply("minimum", found, scalar.index_value(length - 1))
+        return lambda x: Load(x, IndexMap(with_axis(at, axis, lookup[0])), (lookup,))
+
+    def rank(at: At) -> Scalar:
+        own, first = reader(at, at[axis]), at[axis] // (runs * run) * (runs * run)
+        start = first + positions(loops)[0] * run
+
+        def comes_first(step: Index) -> Scalar:
+            rival, is_earlier = (
+                reader(at, start + step),
+                scalar.index_value(start + step) < scalar.index_value(at[axis]),
+            )
+            return scalar.within([Bound(start + step, length)]) & select(
+                is_earlier, ~is_less(own, rival), is_less(rival, own)
+            )
+
+        return reduce_over("add", loops, _count(minimum(length, run), comes_first)) + scalar.index_value(first)
+
+    ranks = compute(order.shape, rank)
+    piece = scattered_piece(REPLACE, order.shape, order, lambda at: [*at[:axis], ranks.read(at), *at[axis + 1 :]])
+    return Assembled(order.dtype, order.shape, (piece,))
+
+
+def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
+    """The positions that sort an axis. Equal elements keep their order, and NaN is the greatest."""
+
+    def is_less(left: Reader, right: Reader) -> Scalar:
+        low, high = (right, left) if descending else (left, right)
+        return _is_less(widen(low(x)), widen(high(x)))
+
+    return order_by(x.shape, axis, is_less)
+
+
+def median_position(x: Tensor, axis: int, skips_nan: bool, owner: str) -> Tensor:
+    """Of the lower middle element, or of the first NaN unless those are skipped. The axis stays, with length 1."""
+    assume_nonnegative(x.shape[axis] - 1, f"axis {axis} of {list(x.shape)} is empty; it needs at least one element")
+
+    def rank(numbers: Scalar) -> Scalar:
+        middle = apply("maximum", numbers - 1, 0) / 2
+        return middle if skips_nan else select(numbers < scalar.index_value(x.shape[axis]), numbers, middle)
+
+    numbers = reduce("add", pointwise(lambda value: scalar.cast(~is_nan(widen(value)), DType.INT64), x), [axis], True)
+    return views.take_along(sorting_order(x, axis, descending=False), pointwise(rank, numbers), axis, owner)
