@@ -20,10 +20,17 @@ from tilewright.frontends.miopen.parser import parse_line
 from tilewright.frontends.miopen.problems import Problem
 from tilewright.frontends.onnx.importer import import_model, load_model
 from tilewright.graph.complex_graph import ComplexGraph
+from tilewright.graph.control import Control, record_controls
 from tilewright.graph.ir import Graph
 from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
-from tilewright.trace import Trace
+from tilewright.plan import PlannedProgram, format_plan
+from tilewright.planning import plan_program
+from tilewright.program import Program
+from tilewright.runtime.binding import Executable
+from tilewright.runtime.cpu_control import PlannedCpuExecutable
+from tilewright.simulator.executable import PlannedSimulatedExecutable
+from tilewright.trace import Form, Trace
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -65,7 +72,7 @@ def compile(  # noqa: A001
     resolved, device = devices.resolve(target, device)
     options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
     content = read_source(source)
-    return build_model(lambda more_sizes: import_source(content, {**fixed, **more_sizes}), options, device, dump)
+    return build_model(lambda more_sizes: _import(content, {**fixed, **more_sizes}), options, device, dump)
 
 
 def build_model(
@@ -76,15 +83,39 @@ def build_model(
 ) -> Model:
     """`import_graph` fixes the sizes that it is given. A call that breaks an assumption runs it again."""
 
-    def build(sizes: Mapping[str, int], dump: str | os.PathLike[str] | None = None) -> Model:
-        trace = Trace(dump)
-        graph = import_graph(sizes)
-        program = compile_graph(graph, options, trace)
+    def build(sizes: Mapping[str, int], computed: Mapping[str, int], trace: Trace) -> Model:
+        def specialize(more_sizes: Mapping[str, int], more_computed: Mapping[str, int]) -> Model:
+            return build({**sizes, **more_sizes}, {**computed, **more_computed}, Trace(None))
+
+        with record_controls(computed) as controls:
+            graph = import_graph(sizes)
+        program = _compile_program(graph, controls, options, trace)
         if isinstance(graph, ComplexGraph):
             program = program.with_complex(graph.complex_names)
-        return Model(program, device, functools.partial(devices.load, device), build)
+        return Model(program, device, functools.partial(_load, device), specialize, computed)
 
-    return build({}, dump)
+    return build({}, {}, Trace(dump))
+
+
+def _compile_program(graph: Graph, controls: list[Control], options: Options, trace: Trace) -> Program:
+    if not controls:
+        return compile_graph(graph, options, trace)
+    is_native = options.target.is_cpu and not options.simulated
+    program = plan_program(graph, controls, lambda x: compile_graph(x, options, trace), options.target, is_native)
+    return trace("plan", Form(format_plan), program)
+
+
+def _load(device: str, program: Program) -> Executable:
+    if not isinstance(program, PlannedProgram):
+        return devices.load(device, program)
+    if device == devices.SIMULATOR:
+        return PlannedSimulatedExecutable(program)
+    segments = [devices.load(device, segment) for segment in program.segments]
+    if device == "cpu":
+        return PlannedCpuExecutable(program, segments)
+    from tilewright.runtime.cuda_control import PlannedCudaExecutable
+
+    return PlannedCudaExecutable(program, segments)
 
 
 def checked_split(split: object) -> str | int:
@@ -122,6 +153,15 @@ def read_source(source: Source) -> Content:
 
 
 def import_source(content: Content, sizes: Mapping[str, int]) -> Graph:
+    """A graph that the interpreter can run."""
+    with record_controls({}) as controls:
+        graph = _import(content, sizes)
+    if controls:
+        raise Error("the model has control flow or sizes that depend on data, so the interpreter cannot check it")
+    return graph
+
+
+def _import(content: Content, sizes: Mapping[str, int]) -> Graph:
     if isinstance(content, onnx.ModelProto):
         return import_model(content, sizes)
     if not isinstance(content, Problem):

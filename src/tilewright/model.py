@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 from tilewright.arithmetic import calculate
@@ -12,6 +12,7 @@ from tilewright.indexing.expression import Index, Symbol
 from tilewright.program import Program, Signature
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding, Executable
+from tilewright.runtime.control import BrokenAssumptionError
 
 _MOST_BINDINGS = 256
 _MOST_SPECIALIZATIONS = 8
@@ -46,8 +47,11 @@ class Model:
         program: Program,
         device: str,
         load: Callable[[Program], Executable],
-        specialize: Callable[[Mapping[str, int]], Model],
+        specialize: Callable[[Mapping[str, int], Mapping[str, int]], Model],
+        computed: Collection[str] = (),
     ) -> None:
+        """`specialize` compiles for given sizes of inputs, and computed ones. Those in `computed` are fixed already."""
+        self._computed = computed
         self.program, self.target, self.device = program, program.target, device
         self.inputs, self.outputs = program.inputs, program.outputs
         self._load = load
@@ -55,7 +59,7 @@ class Model:
         self._output_names = tuple(signature.name for signature in self.outputs)
         self._binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, program))
         self._specialized = functools.lru_cache(_MOST_SPECIALIZATIONS)(
-            lambda sizes: specialize({symbol.name: size for symbol, size in zip(program.sizes, sizes, strict=True)})
+            lambda sizes, computed: specialize(dict(zip(map(str, program.sizes), sizes, strict=True)), dict(computed))
         )
 
     @functools.cached_property
@@ -65,9 +69,20 @@ class Model:
 
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
         values = [_as_array(*pair) for pair in zip(self._in_order(positional, named), self.inputs, strict=True)]
-        executable, binding = self.prepare(self._sizes_of(values))
-        results = zip(executable.run(binding, values), self.outputs, strict=True)
+        results = zip(self._run(values), self.outputs, strict=True)
         return Outputs((arrays.as_complex(y) if x.is_complex else y for y, x in results), self._output_names)
+
+    def _run(self, values: list[Any]) -> list[Any]:
+        binding = self._binding(sizes := self._sizes_of(values))
+        if not binding.applies:
+            return self._for_sizes(sizes)._run(values)
+        try:
+            return self._executable.run(binding, values)
+        except BrokenAssumptionError as broken:
+            if not sizes and all(name in self._computed for name in broken.sizes):
+                raise Error(f"the model does not work with these inputs: {broken}") from None
+            computed = tuple(broken.sizes.items())
+        return self._for_sizes(sizes, computed)._run(values)
 
     def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
         """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""
@@ -106,14 +121,15 @@ class Model:
                     raise _mismatch(signature, value, f"has size {size} on axis {axis}", f"{expected}{reason}")
         return tuple(found[symbol][0] for symbol in self.program.sizes)
 
-    def _for_sizes(self, sizes: tuple[int, ...]) -> Model:
+    def _for_sizes(self, sizes: tuple[int, ...], computed: tuple[tuple[str, int], ...] = ()) -> Model:
         try:
-            return self._specialized(sizes)
+            return self._specialized(sizes, computed)
         except Error as error:
-            given = (
+            given = [
                 f"{symbol} = {size} (input {next(x.name for x in self.inputs if symbol in x.shape)!r})"
                 for symbol, size in zip(self.program.sizes, sizes, strict=True)
-            )
+            ]
+            given += (f"{name} = {size}" for name, size in computed)
             raise Error(f"the model does not work with {', '.join(given)}: {error}") from None
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from tilewright.buffers import TensorMap
 from tilewright.dtypes import Array, DType
+from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import Shape
 
@@ -70,9 +71,18 @@ class Program:
     def sizes(self) -> tuple[Symbol, ...]:
         return tuple(dict.fromkeys(extent for x in self.inputs for extent in x.shape if isinstance(extent, Symbol)))
 
+    @property
+    def segments(self) -> tuple[Program, ...]:
+        """Its straight parts. See `plan` for a program that has several."""
+        return (self,)
+
     @cached_property
     def kernels(self) -> tuple[Kernel, ...]:
-        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+        return tuple(dict.fromkeys(launch.kernel for segment in self.segments for launch in segment.launches))
+
+    def raise_fault(self, status: int) -> None:
+        if status:
+            raise Error(self.faults.get(status, "an earlier call reported a fault"))
 
     def with_complex(self, names: Collection[str]) -> Program:
         inputs, outputs = (

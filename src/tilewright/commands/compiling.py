@@ -20,13 +20,14 @@ def execute(parsed: argparse.Namespace) -> int:
     started = time.perf_counter()
     model = api.compile(parsed.source, **compile_options(parsed))
     seconds, program = time.perf_counter() - started, model.program
+    launches = [_launch(launch) for segment in program.segments for launch in segment.launches]
     if parsed.json:
         document = {
             "target": model.target,
             "inputs": list(map(_signature, model.inputs)),
             "outputs": list(map(_signature, model.outputs)),
             "kernels": len(program.kernels),
-            "launches": list(map(_launch, program.launches)),
+            "launches": launches,
             "compile_seconds": seconds,
         }
         print(as_json(document))
@@ -34,7 +35,7 @@ def execute(parsed: argparse.Namespace) -> int:
     for role, signatures in (("input", model.inputs), ("output", model.outputs)):
         for signature in signatures:
             print(f"{role:<7} {signature}")
-    for row in map(_launch, program.launches):
+    for row in launches:
         conditions = "".join(f", if {condition}" for condition in row["conditions"])
         print(
             "kernel  {kernel} for {name!r}: workgroups {workgroup_count}, threads {threads}".format(**row) + conditions

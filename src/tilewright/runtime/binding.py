@@ -8,12 +8,11 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from tilewright.dtypes import Array
-from tilewright.errors import Error
 from tilewright.indexing.expression import Index
 from tilewright.program import Launch, Program
 from tilewright.runtime import arrays
 
-_SLOT_ALIGNMENT = 256
+SLOT_ALIGNMENT = 256
 
 
 class Binding:
@@ -39,7 +38,7 @@ class Binding:
     @cached_property
     def slot_offsets(self) -> list[int]:
         """Where each slot starts in the workspace, and last where the workspace ends."""
-        sizes = (-(-self(size) // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT for size in self.program.slot_bytes)
+        sizes = (-(-self(size) // SLOT_ALIGNMENT) * SLOT_ALIGNMENT for size in self.program.slot_bytes)
         return list(itertools.accumulate(sizes, initial=0))
 
     @cached_property
@@ -66,10 +65,6 @@ class Binding:
     def table(self, addresses: Sequence[int], workspace: int, status: int) -> list[int]:
         """The program's table, from the addresses of its inputs, outputs and constants."""
         return [*addresses, *(workspace + offset for offset in self.slot_offsets[:-1]), status]
-
-    def raise_fault(self, status: int) -> None:
-        if status:
-            raise Error(self.program.faults.get(status, "an earlier call reported a fault"))
 
 
 class Executable(Protocol):

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -25,16 +25,23 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler()
 
 
+def link(objects: Iterable[bytes], *exports: str) -> Any:
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    for code in dict.fromkeys(objects):
+        builder.add_object_img(code)
+    return builder.link(_linker(), f"program{next(_library_numbers)}")
+
+
 class CpuExecutable:
     def __init__(self, program: Program) -> None:
         self.program, self.threads = program, thread_count()
-        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol("plan").export_symbol("pool_work")
-        for code in dict.fromkeys([*program.host_code, *(kernel.code for kernel in program.kernels)]):
-            builder.add_object_img(code)
-        self._library = builder.link(_linker(), f"program{next(_library_numbers)}")
-        self._plan = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library["plan"])
+        self._library = link([*program.host_code, *(kernel.code for kernel in program.kernels)], "plan", "pool_work")
+        self.plan_address: int = self._library["plan"]
+        self._plan = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self.plan_address)
         self._work_address = self._library["pool_work"]
-        self._constants = list(map(arrays.address_of, program.constants))
+        self.constants = list(map(arrays.address_of, program.constants))
         self._workspaces: list[tuple[Array, int]] = []  # not in use; concurrent calls each take their own
 
     def _take_workspace(self, size: int) -> tuple[Array, int]:
@@ -51,7 +58,7 @@ class CpuExecutable:
         inputs = list(map(arrays.to_host, inputs))
         outputs = binding.empty_outputs()
         workspace, base = self._take_workspace(binding.slot_offsets[-1])
-        self.run_at(binding, [*map(arrays.address_of, inputs + outputs), *self._constants], base)
+        self.run_at(binding, [*map(arrays.address_of, inputs + outputs), *self.constants], base)
         self._workspaces.append((workspace, base))
         return outputs
 
@@ -61,4 +68,4 @@ class CpuExecutable:
         table = np.array([*binding.sizes, *binding.table(addresses, workspace, ctypes.addressof(status))], np.int64)
         with borrow_pool(self.threads, self._work_address, self._library) as pool:
             self._plan(arrays.address_of(table), pool)
-        binding.raise_fault(status.value)
+        self.program.raise_fault(status.value)

@@ -20,7 +20,7 @@ import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.errors import Error
-from tilewright.program import Program
+from tilewright.program import Program, Signature
 from tilewright.runtime import arrays, dlpack
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.cuda_driver import call, driver, open_device, relaxed_capture, release_with
@@ -32,7 +32,7 @@ _ALIGNMENT = 256
 _ACCESS_ALIGNMENT = 16
 
 
-class _Allocation:
+class Allocation:
     def __init__(self, size: int) -> None:
         self.size, self.address = size, int(call(driver.cuMemAlloc, max(size, 1)))
         release_with(self, driver.cuMemFree, self.address)
@@ -60,13 +60,13 @@ class Session:
     def __init__(self) -> None:
         self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
         release_with(self, driver.cuStreamDestroy, self.stream)
-        self.status, self.memory = Status(), _Allocation(0)
+        self.status, self.memory = Status(), Allocation(0)
 
     def reserve(self, sizes: Sequence[int]) -> list[int]:
         *offsets, total = _offsets(sizes)
         if total > self.memory.size:
-            self.memory = _Allocation(0)  # free the old block first
-            self.memory = _Allocation(total)
+            self.memory = Allocation(0)  # free the old block first
+            self.memory = Allocation(total)
         return [self.memory.address + offset for offset in offsets]
 
     def upload(self, addresses: Sequence[int], sources: Sequence[Array]) -> None:
@@ -74,9 +74,32 @@ class Session:
             if array.nbytes:
                 call(driver.cuMemcpyHtoDAsync, address, arrays.address_of(array), array.nbytes, self.stream)
 
+    def download(self, addresses: Sequence[int], destinations: Sequence[Array]) -> None:
+        for address, array in zip(addresses, destinations, strict=True):
+            if array.nbytes:
+                call(driver.cuMemcpyDtoHAsync, arrays.address_of(array), address, array.nbytes, self.stream)
+
 
 def _offsets(sizes: Sequence[int]) -> list[int]:
     return list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
+
+
+def borrow(value: Any, name: str) -> dlpack.Borrowed:
+    borrowed = dlpack.borrow(value)
+    if not borrowed.is_row_major or borrowed.address % _ACCESS_ALIGNMENT or borrowed.device_number:
+        raise Error(f"input {name!r} must be row-major, 16-byte aligned and on the first GPU; pass a copy of it")
+    call(driver.cuStreamSynchronize, driver.CUstream(driver.CU_STREAM_LEGACY))
+    return borrowed
+
+
+def torch_inputs(inputs: Sequence[Any], signatures: Sequence[Signature]) -> list[Any]:
+    tensors = []
+    for value, signature in zip(inputs, signatures, strict=True):
+        if not arrays.is_torch(value) or not value.is_cuda or value.device.index != 0:
+            raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
+        value = value.contiguous()
+        tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)
+    return tensors
 
 
 class CudaExecutable:
@@ -125,21 +148,14 @@ class CudaExecutable:
 
     def run_at(self, binding: Binding, addresses: list[int], workspace: int, stream: int) -> None:
         """Queue a run on the caller's memory, unchecked. `addresses` are those of the inputs, outputs and constants."""
-        binding.raise_fault(self._queued_status.take())
+        self.program.raise_fault(self._queued_status.take())
         table = binding.table(addresses, workspace, self._queued_status.address)
         with self.device.current(), self._launching:
             self._replay(binding).run(table, driver.CUstream(stream))
 
-    def _borrow(self, value: Any, name: str) -> dlpack.Borrowed:
-        borrowed = dlpack.borrow(value)
-        if not borrowed.is_row_major or borrowed.address % _ACCESS_ALIGNMENT or borrowed.device_number:
-            raise Error(f"input {name!r} must be row-major, 16-byte aligned and on the first GPU; pass a copy of it")
-        call(driver.cuStreamSynchronize, driver.CUstream(driver.CU_STREAM_LEGACY))
-        return borrowed
-
     def _run_and_wait(self, binding: Binding, inputs: Sequence[Any]) -> list[Array]:
         named = enumerate(zip(inputs, self.program.inputs, strict=True))
-        borrowed = {n: self._borrow(value, x.name) for n, (value, x) in named if arrays.is_on_gpu(value)}
+        borrowed = {n: borrow(value, x.name) for n, (value, x) in named if arrays.is_on_gpu(value)}
         inputs = [np.empty(0) if n in borrowed else arrays.to_host(value) for n, value in enumerate(inputs)]
         outputs = binding.empty_outputs()
         with self._launching:
@@ -150,24 +166,17 @@ class CudaExecutable:
         session.upload(addresses[: len(inputs)], inputs)
         addresses = [borrowed[n].address if n in borrowed else address for n, address in enumerate(addresses)]
         self.launch(binding, addresses, workspace, session.status, session.stream)
-        for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
-            if array.nbytes:
-                call(driver.cuMemcpyDtoHAsync, arrays.address_of(array), address, array.nbytes, session.stream)
+        session.download(addresses[len(inputs) :], outputs)
         call(driver.cuStreamSynchronize, session.stream)
         status = session.status.take()
         self._sessions.append(session)
-        binding.raise_fault(status)
+        self.program.raise_fault(status)
         return outputs
 
     def _queue(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        binding.raise_fault(self._queued_status.take())
+        self.program.raise_fault(self._queued_status.take())
         torch = sys.modules["torch"]
-        tensors = []
-        for value, signature in zip(inputs, self.program.inputs, strict=True):
-            if not arrays.is_torch(value) or not value.is_cuda or value.device.index != 0:
-                raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
-            value = value.contiguous()
-            tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)
+        tensors = torch_inputs(inputs, self.program.inputs)
         device = tensors[0].device
         shapes = zip(binding.output_shapes, self.program.outputs, strict=True)
         outputs = [torch.empty(shape, dtype=getattr(torch, str(x.dtype)), device=device) for shape, x in shapes]

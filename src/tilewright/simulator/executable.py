@@ -1,14 +1,17 @@
 """Runs a program's launch plan in the simulator."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtypes import Array
+from tilewright.plan import PlannedProgram
 from tilewright.program import Launch, Program
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
+from tilewright.runtime.control import Follower
 from tilewright.simulator.cluster import Cluster
 from tilewright.simulator.intrinsics import Intrinsics
 from tilewright.simulator.memory import POISON, GlobalBuffer, SimulationError
@@ -21,20 +24,54 @@ class SimulatedExecutable:
         self.program = program
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        program = self.program
         outputs = binding.empty_outputs()
-        slots = [arrays.aligned_bytes(binding(size)) for size in program.slot_bytes]
-        for array in outputs + slots:
-            array.reshape(-1).view(np.uint8).fill(POISON)
-        status = np.zeros(1, np.uint32)
-        table = [*map(arrays.to_host, inputs), *outputs, *program.constants, *slots, status]
-        for launch in binding.launches:
-            try:
-                _launch(launch, binding, table)
-            except SimulationError as error:
-                raise SimulationError(f"the kernel for {launch.name!r}: {error}") from None
-        binding.raise_fault(int(status[0]))
+        _run(binding, [*map(arrays.to_host, inputs), *outputs])
         return outputs
+
+
+class PlannedSimulatedExecutable:
+    def __init__(self, program: PlannedProgram) -> None:
+        self.program = program
+
+    def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
+        results = Follower(self.program, _Host()).run(binding, [_bytes(arrays.to_host(x)) for x in inputs])
+        return [
+            block[: math.prod(shape) * x.dtype.bytes].view(x.dtype.numpy).reshape(shape).copy()
+            for (block, shape), x in zip(results, self.program.outputs, strict=True)
+        ]
+
+
+class _Host:
+    def allocate(self, size: int) -> Array:
+        return arrays.aligned_bytes(size)
+
+    def copy(self, source: Array, destination: Array, offset: int, count: int) -> None:
+        destination[offset : offset + count] = source[:count]
+
+    def run(self, segment: int, binding: Binding, tensors: list[Array]) -> None:
+        _run(binding, tensors)
+
+    def read(self, source: Array, count: int) -> Sequence[int]:
+        return list(map(int, source[: 8 * count].view(np.int64)))
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _run(binding: Binding, tensors: list[Array]) -> None:
+    """`tensors` are the inputs and the outputs."""
+    program = binding.program
+    slots = [arrays.aligned_bytes(binding(size)) for size in program.slot_bytes]
+    for array in tensors[len(program.inputs) :] + slots:
+        _bytes(array).fill(POISON)
+    status = np.zeros(1, np.uint32)
+    for launch in binding.launches:
+        try:
+            _launch(launch, binding, [*tensors, *program.constants, *slots, status])
+        except SimulationError as error:
+            raise SimulationError(f"the kernel for {launch.name!r}: {error}") from None
+    program.raise_fault(int(status[0]))
 
 
 def _launch(launch: Launch, binding: Binding, table: list[Array]) -> None:
