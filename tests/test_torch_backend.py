@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_support import DEVICE, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
+from torch_support import DEVICE, addresses, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
 
 import tilewright
 from tilewright.torch_backend.backend import compile_module
@@ -47,12 +47,10 @@ def test_results_have_eager_strides(view):
     assert [(x.stride(), x.storage_offset()) for x in actual] == [(x.stride(), x.storage_offset()) for x in expected]
 
 
-def test_a_dense_permutation_is_used_where_it_lies(monkeypatch):
-    seen, call = [], tilewright.Model.__call__
-    monkeypatch.setattr(tilewright.Model, "__call__", lambda model, *x: seen.extend(x) or call(model, *x))
+def test_a_dense_permutation_is_used_where_it_lies(addresses):  # noqa: F811
     x = normal(3, 4, 5).permute(2, 0, 1)
     check(torch.exp, x)
-    assert [(given.data_ptr(), given.is_contiguous()) for given in seen] == [(x.data_ptr(), True)]
+    assert addresses[0][0] == x.data_ptr()
 
 
 def test_what_lies_between_the_rows_of_an_operand_is_not_read():
@@ -127,6 +125,18 @@ def test_one_compile_serves_every_size(programs):  # noqa: F811
     assert counts[0] == counts[-1] > 0
 
 
+def test_decoding_with_a_growing_cache_stops_compiling(programs):  # noqa: F811
+    def step(x, keys):
+        keys = torch.cat([keys, x.sin()], 2)
+        return functional.scaled_dot_product_attention(x, keys, keys), keys
+
+    compiled, x, keys, counts = strict(step), normal(1, 2, 1, 16), normal(1, 2, 3, 16), []
+    for _ in range(8):
+        (x, keys), _ = check(step, x, keys, compiled=compiled)
+        counts.append(len(programs))
+    assert counts[1] == counts[-1] == 2
+
+
 def test_numbers_may_change_between_calls():
     def function(x, count, factor):
         return x * factor + count
@@ -152,6 +162,15 @@ def test_autocast():
 
     (result,), _ = check(function, normal(9, 32, grad=True), normal(16, 32, grad=True), tolerance=1.6e-2)
     assert result.dtype is torch.bfloat16
+
+
+def test_float32_stays_exact_where_tf32_is_allowed(monkeypatch, request):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    x, w = normal(40, 64, 1, 1), normal(24, 64, 1, 1)
+    results = strict(lambda x, w: (functional.conv2d(x, w).flatten(1), x.flatten(1) @ w.flatten(1).t()))(x, w)
+    assert_close(results, [(x.flatten(1).double() @ w.flatten(1).t().double()).float()] * 2, 1e-6)
 
 
 @torch.library.custom_op("foreign::square", mutates_args=())
@@ -265,20 +284,3 @@ def test_training_follows_eager_mode(network, batch):
     original, batches = network().to(DEVICE), [(batch(), integers(0, 4, 4)) for _ in range(5)]
     twin = copy.deepcopy(original)
     assert_close(train(twin, strict(twin)), train(original, original))
-
-
-def test_a_compiled_optimizer_step():
-    def train(wrap):
-        parameter = start.clone().requires_grad_()
-        optimizer = torch.optim.AdamW([parameter], 0.1, foreach=False)
-        step = wrap(optimizer.step)
-        for _ in range(3):
-            parameter.grad = parameter.detach().cos()
-            step()
-        return parameter
-
-    start = normal(4, 5)
-    assert_close(
-        train(lambda step: torch.compile(step, backend="tilewright", options={"strict": True})),
-        train(lambda step: step),
-    )

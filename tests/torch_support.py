@@ -1,5 +1,7 @@
 """Calling a function through the backend and in eager mode, and comparing all that a caller could see."""
 
+import pkgutil
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -28,6 +30,15 @@ def programs(monkeypatch):
     compiled, compile_graph = [], api.compile_graph
     monkeypatch.setattr(api, "compile_graph", lambda *x: compiled.append(compile_graph(*x)) or compiled[-1])
     return compiled
+
+
+@pytest.fixture
+def addresses(monkeypatch):
+    """For each run so far, the addresses of its inputs, its outputs and its constants."""
+    runs, executable = [], pkgutil.resolve_name(f"tilewright.runtime.{DEVICE}:{DEVICE.title()}Executable")
+    run_at = executable.run_at
+    monkeypatch.setattr(executable, "run_at", lambda *x: runs.append(x[2]) or run_at(*x))
+    return runs
 
 
 def normal(*shape, grad=False, dtype=torch.float32):

@@ -1,25 +1,32 @@
 """The function that `torch.compile(backend="tilewright")` calls with each graph that it captures."""
 
+import functools
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
+from tilewright.backends.compiler import prepare_workers
 from tilewright.errors import Error
 from tilewright.frontends.torch.decompositions import decompositions
+from tilewright.frontends.torch.metadata import example_of
 from tilewright.frontends.torch.sampling import SAMPLERS
 from tilewright.frontends.torch.seeds import merge_seeds
 from tilewright.torch_backend.attention import attention_as_matmuls
+from tilewright.torch_backend.collector import collector_paused
+from tilewright.torch_backend.foreach import foreach_decompositions
 from tilewright.torch_backend.partition import Partition
+from tilewright.torch_backend.region import Parameters
 
 _OPTIONS = "freeze", "strict"
+_NODES_PER_WORKER = 24
 
 
+@collector_paused()
 def compile_module(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -30,25 +37,25 @@ def compile_module(
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
-    strict = bool(options.get("strict"))
+    strict, freeze = bool(options.get("strict")), bool(options.get("freeze"))
     refusals: dict[str, str] = {}
+    prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
 
-    def compile_aten(graph: GraphModule, _: Sequence[Any], may_freeze: bool = False) -> Any:
-        partition = Partition(graph, strict)
+    def compile_aten(graph: GraphModule, parameters: Parameters, is_backward: bool = False) -> Any:
+        partition = Partition(graph, strict, is_backward)
         refusals.update(partition.refusals)
-        return make_boxed_func(partition.assemble(_unchanged_parameters() if may_freeze else ()).forward)
-
-    def compile_inference(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        return compile_aten(merge_seeds(graph), inputs, may_freeze=bool(options.get("freeze")))
+        forward = functools.partial(partition.assemble(parameters).forward)
+        forward._boxed_call = True  # type: ignore[attr-defined]
+        return forward
 
     backend = aot_autograd(
-        fw_compiler=compile_aten,
-        bw_compiler=compile_aten,
-        inference_compiler=compile_inference,
+        fw_compiler=lambda graph, _: compile_aten(graph, _parameters(graph, freeze=False)),
+        bw_compiler=lambda graph, _: compile_aten(graph, Parameters((), ()), is_backward=True),
+        inference_compiler=lambda graph, _: compile_aten(merge_seeds(graph), _parameters(graph, freeze)),
         partition_fn=lambda joint, *rest, **named: min_cut_rematerialization_partition(
             merge_seeds(joint), *rest, **named
         ),
-        decompositions=decompositions() | SAMPLERS,
+        decompositions=decompositions() | foreach_decompositions() | SAMPLERS,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
     with attention_as_matmuls(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
@@ -70,7 +77,13 @@ def _failing(message: str) -> Callable[..., Any]:
     return fail
 
 
-def _unchanged_parameters() -> Collection[int]:
-    """The positions of the parameters and buffers that the graph being compiled only reads."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    return {position for position in metadata.static_input_indices if not metadata.input_info[position].mutates_data}
+def _parameters(graph: GraphModule, freeze: bool) -> Parameters:
+    """The parameters and buffers that have fixed sizes and strides. Those that the graph only reads may be frozen."""
+    metadata, inputs = torch._guards.TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
+    fixed = [position for position in metadata.static_input_indices if _has_fixed_layout(example_of(inputs[position]))]
+    frozen = [position for position in fixed if freeze and not metadata.input_info[position].mutates_data]
+    return Parameters(*({inputs[position] for position in positions} for positions in (fixed, frozen)))
+
+
+def _has_fixed_layout(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and all(isinstance(n, int) for n in (*example.shape, *example.stride()))

@@ -7,9 +7,9 @@ tensor if anything else does. So no view is copied, and results share storage ju
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -18,8 +18,9 @@ from torch.fx.node import map_arg
 from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
 from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in, typical
 from tilewright.frontends.torch.seeds import is_seed_draw
-from tilewright.torch_backend.region import Region
-from tilewright.torch_backend.support import Support, exposed_by, is_float_arithmetic, is_view
+from tilewright.torch_backend.region import Parameters, Region
+from tilewright.torch_backend.release import release_points
+from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_view
 
 
 @dataclass
@@ -35,7 +36,7 @@ class _SizeSource(NamedTuple):
 
 
 class Partition:
-    def __init__(self, module: GraphModule, strict: bool) -> None:
+    def __init__(self, module: GraphModule, strict: bool, is_backward: bool) -> None:
         self.module = module
         self.refusals: dict[str, str] = {}  # by op
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -49,7 +50,10 @@ class Partition:
         typical_sizes = {name: typical(source.example) for name, source in self._size_sources.items()}
         self._support = Support(typical_sizes, exposed_by(calls), strict)
         self._mutation = next((node.target for node in calls if _mutates(node)), None)
+        self._first_open = 0  # earlier stages take no more nodes
+        cuts = release_points(module.graph) if is_backward else ()
         for node in calls:
+            self._first_open = len(self._stages) if node in cuts else self._first_open
             self._place(node)
 
     def _place(self, node: Node) -> None:
@@ -75,7 +79,8 @@ class Partition:
         elif is_view(node) or is_float_arithmetic(node) or is_seed_draw(node):
             self._earliest_use[node] = self._ready_outside(node)
         else:
-            self.refusals[str(node.target)] = refusal
+            if not is_collective(node):
+                self.refusals[str(node.target)] = refusal
             self._join_stage(node, None, node.all_input_nodes)
 
     def _ready(self, operands: Iterable[Node]) -> int:
@@ -89,7 +94,7 @@ class Partition:
     def _join_stage(self, node: Node, device: torch.device | None, operands: Iterable[Node]) -> None:
         """Only the last stage of a kind grows, so that random ops and collectives keep their order."""
         last = max((number for number, stage in enumerate(self._stages) if stage.device == device), default=-1)
-        if last < max(self._ready(operands), 0):
+        if last < max(self._ready(operands), self._first_open):
             last = len(self._stages)
             self._stages.append(_Stage(device))
         self._stages[last].nodes.append(node)
@@ -118,11 +123,10 @@ class Partition:
                 found.update(node.all_input_nodes)
         return found
 
-    def assemble(self, frozen_positions: Collection[int]) -> GraphModule:
-        """A module that takes the same arguments, and calls the regions."""
+    def assemble(self, parameters: Parameters) -> GraphModule:
+        """A module that calls the regions. It empties the list of arguments, so that each is freed once it is used."""
         graph, output = Graph(), self.module.graph.output_node()
         copies: dict[Node, Node] = {}
-        frozen = {self._placeholders[position] for position in frozen_positions}
 
         def copy(node: Node) -> Node:
             if node not in copies:
@@ -133,8 +137,10 @@ class Partition:
             node, axis, _ = self._size_sources[name]
             return copy(node) if axis is None else graph.call_method("size", (copy(node), axis))
 
-        for node in self._placeholders:
-            copy(node)
+        given = graph.placeholder("arguments")
+        for position, node in enumerate(self._placeholders):
+            copies[node] = graph.call_function(operator.getitem, (given, position))
+        graph.call_method("clear", (given,))
         contents = list(map(self._contents, self._stages))
         stored = self._stored([*output.all_input_nodes, *(node for inputs, _ in contents for node in inputs)])
         for stage, (inputs, body) in zip(self._stages, contents, strict=True):
@@ -142,9 +148,10 @@ class Partition:
                 for node in stage.nodes:
                     copy(node)
             elif outputs := [node for node in stage.nodes if node in stored]:
-                region = Region(stage.device, inputs, body, outputs, self._size_sources, frozen)
-                arguments = [copy(node) for node in inputs], {name: size(name) for name in region.size_names}
-                results = graph.call_function(_run, (_attribute(self.module, graph, region), *arguments))
+                region = Region(stage.device, inputs, body, outputs, self._size_sources, parameters)
+                frozen, variable = (list(map(copy, nodes)) for nodes in (region.frozen, region.variable))
+                arguments = frozen, variable, tuple(map(size, self._size_sources))
+                results = graph.call_method("__call__", (_attribute(self.module, graph, region), *arguments))
                 for position, node in enumerate(outputs):
                     copies[node] = graph.call_function(operator.getitem, (results, position))
         graph.output(map_arg(output.args[0], copy))
@@ -155,10 +162,6 @@ def _attribute(module: GraphModule, graph: Graph, region: Region) -> Node:
     name = f"region_{len(graph.nodes)}"
     setattr(module, name, region)
     return graph.create_node("get_attr", name)
-
-
-def _run(region: Region, inputs: list[Any], sizes: dict[str, int]) -> list[torch.Tensor]:
-    return region(inputs, sizes)
 
 
 def _size_sources(placeholders: Iterable[Node]) -> dict[str, _SizeSource]:

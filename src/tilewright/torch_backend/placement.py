@@ -1,6 +1,8 @@
-"""Chooses the target and the device that serve the tensors of a PyTorch device."""
+"""Where the kernels for the tensors of a PyTorch device run, and the scratch memory that they get there."""
 
 import os
+import threading
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +11,47 @@ from tilewright.errors import Error
 from tilewright.targets import Target
 
 _VARIABLES = "TILEWRIGHT_TARGET", "TILEWRIGHT_DEVICE"
+_MOST_KEPT_BYTES = 32 << 20  # of GPU memory; beyond this, other tensors need it between calls
 
 
-def placement_for(device: torch.device) -> tuple[Target, str]:
+class Placement(NamedTuple):
+    target: Target
+    runner: str  # the name of one of our devices
+    memory: torch.device
+
+
+def placement_for(device: torch.device) -> Placement:
     """Kernels run where the tensors are, unless the environment says otherwise."""
     if device.type not in ("cpu", "cuda") or device.index:
         raise Error(f"device {device} is not supported; use cpu or cuda:0")
     is_chosen = any(os.environ.get(name, "") not in ("", "auto") for name in _VARIABLES)
-    return devices.resolve(None if is_chosen else device.type, None)
+    target, runner = devices.resolve(None if is_chosen else device.type, None)
+    return Placement(target, runner, torch.device("cuda:0" if runner == "cuda" else "cpu"))
+
+
+def is_row_major(tensor: torch.Tensor, memory: torch.device) -> bool:
+    """Whether kernels can use the tensor where it lies."""
+    return bool(tensor.device == memory and tensor.is_contiguous() and not tensor.is_neg())
+
+
+class _Workspaces(threading.local):
+    """A thread's calls on one stream run in turn, so they can share.
+
+    A workspace that stays where it is needs no page faults on a CPU, and lets a GPU replay its launches unchanged.
+    """
+
+    def __init__(self) -> None:
+        self.by_stream: dict[int | None, torch.Tensor] = {}
+
+
+_workspaces = _Workspaces()
+
+
+def workspace_of(size: int, memory: torch.device, stream: int | None) -> torch.Tensor:
+    """At least `size` bytes. `stream` is None on the CPU."""
+    if stream is not None and (size > _MOST_KEPT_BYTES or torch.cuda.is_current_stream_capturing()):
+        return torch.empty(size, dtype=torch.uint8, device=memory)
+    kept = _workspaces.by_stream
+    if stream not in kept or kept[stream].nbytes < size:
+        kept[stream] = torch.empty(size, dtype=torch.uint8, device=memory)
+    return kept[stream]

@@ -19,6 +19,11 @@ def is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
+def is_collective(node: Node) -> bool:
+    """Communication between processes, which is PyTorch's to do."""
+    return "c10d" in getattr(node.target, "namespace", "")
+
+
 def exposed_by(calls: Iterable[Node]) -> set[Node]:
     """What `as_strided` and its kin read, and the tensors that those are views or updated copies of."""
     exposed: set[Node] = set()
