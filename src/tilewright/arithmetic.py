@@ -33,6 +33,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "round": np.rint,  # ties go to the even neighbour
     "exp": np.exp,
+    "rough_exp2": np.exp2,  # these two are a GPU's own instructions: within 2 ulps, and zero for subnormal results
+    "rough_reciprocal": np.reciprocal,
     "log": np.log,
     "sin": np.sin,
     "cos": np.cos,

@@ -1,19 +1,24 @@
 """The whole compiler, from Graph IR to a program."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from tilewright.config.chain import ChainSchedule
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import schedules_of
 from tilewright.config.selection import Split, Variant, select_variants
+from tilewright.config.sweep import SweepSchedule
 from tilewright.config.transposition import transpose_filters
+from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.precision import narrow_contractions
+from tilewright.dispatch.siblings import join_chains
 from tilewright.dispatch.storage import choose_storage
 from tilewright.distribute.lowering import distribute
 from tilewright.dtypes import DType
@@ -21,9 +26,17 @@ from tilewright.graph.ir import Graph
 from tilewright.linking import Linker, Part
 from tilewright.program import Program
 from tilewright.targets import Target
+from tilewright.tile.chain import tile_chain
 from tilewright.tile.contraction import tile_contraction
+from tilewright.tile.ir import Workgroup
 from tilewright.tile.sweep import tile_sweep
 from tilewright.trace import CALLS, GRAPH, TEXT, THREAD, TILE, Trace
+
+_GENERATORS: dict[type, Callable[[Any], Workgroup]] = {
+    ChainSchedule: tile_chain,
+    ContractionSchedule: tile_contraction,
+    SweepSchedule: tile_sweep,
+}
 
 
 @dataclass(frozen=True)
@@ -37,11 +50,12 @@ class Options:
 def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     target = options.target
     graph = trace("imported", GRAPH, graph)
+    graph = trace("chained", GRAPH, chain_contractions(graph, target, options.operand_type))
     graph = trace("folded", GRAPH, separate_outputs(fold_constants(graph)))
     graph = trace("fused", GRAPH, fuse(graph, target))
     if options.operand_type:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
-    calls = trace("dispatches", CALLS, form_dispatches(graph, choose_storage(graph, target)))
+    calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 
@@ -50,9 +64,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
         def kernels(dispatch: Dispatch, variant: Variant) -> Iterator[Part]:
             for schedule in schedules_of(dispatch, target, variant.config):
                 trace("config", TEXT, schedule.config)
-                workgroup = (
-                    tile_contraction(schedule) if isinstance(schedule, ContractionSchedule) else tile_sweep(schedule)
-                )
+                workgroup = _GENERATORS[type(schedule)](schedule)
                 kernel = trace("thread", THREAD, distribute(trace("tile", TILE, workgroup), target))
                 yield linker.emit(kernel, workgroup, variant, dispatch)
 

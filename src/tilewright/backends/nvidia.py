@@ -19,6 +19,7 @@ _ATOMICS = {
     "maximum": ("fmaximum", "max", "umax"),
     "minimum": ("fminimum", "min", "umin"),
 }
+_ROUGH = {"rough_exp2": "ex2.approx.ftz.f32", "rough_reciprocal": "rcp.approx.ftz.f"}
 
 # Operands are $0, $1 and so on, and attributes are in braces.
 _PTX = {
@@ -40,6 +41,11 @@ _PTX = {
     "async_fence": "fence.proxy.async.shared::cta;",
     "prefetch_map": "prefetch.tensormap [$0];",
     "bulk_store_wait": "cp.async.bulk.wait_group.read {pending};",
+    # The assembler schedules within basic blocks, so this is a branch: it is never taken, as grids have one dimension.
+    "hold_order": (
+        "{{ .reg .pred p; .reg .b32 y; mov.u32 y, %nctaid.y; setp.eq.u32 p, y, 2;"
+        " H${{:uid}}: @p nanosleep.u32 0; @p bra H${{:uid}}; }}"
+    ),
     "mma_fence": "wgmma.fence.sync.aligned;",
     "mma_commit": "wgmma.commit_group.sync.aligned;",
     "mma_wait": "wgmma.wait_group.sync.aligned {pending};",
@@ -189,6 +195,12 @@ class NvidiaEmitter(Emitter):
     def round_to_bfloat16(self, value: Operand) -> Operand:
         return self.convert("bitcast", self.convert("fptrunc", value, "bfloat"), "i16")
 
+    def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
+        if name not in _ROUGH:
+            return super().arithmetic(name, dtype, operands)
+        elements = (self.slice(operands[0], n, 1) for n in range(operands[0].width))
+        return self.join([self.emit("float", f"call float @llvm.nvvm.{_ROUGH[name]}({x})") for x in elements])
+
     def _operand(self, operand: ir.Operand) -> Operand:
         match operand:
             case ir.Address(buffer, offset):
@@ -218,18 +230,23 @@ class NvidiaEmitter(Emitter):
                     f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [$0, {_placeholders(2, rank)}], [$1];"
                 )
                 self._assembly(f"{copy} cp.async.bulk.commit_group;", operands)
-            case "mma":
+            case "mma" | "mma_from_registers":
                 self._mma(intrinsic, operands)
             case name:
                 self._updating(intrinsic.results, _PTX[name].format(**attributes), operands)
 
-    def _updating(self, registers: Sequence[ir.Value], text: str, operands: Sequence[Operand]) -> None:
-        """Assembly that reads and writes accumulators. Tying them keeps LLVM from moving their uses across it."""
-        vectors = list(map(self.read, registers))
-        elements = [self.slice(vector, n, 1) for vector in vectors for n in range(vector.width)]
-        results = iter(self._assembly(text, [*elements, *operands], ["float"] * len(elements), len(elements)))
-        for register in registers:
-            self.write(register, self.join([next(results) for _ in range(register.width)]))
+    def _updating(
+        self, registers: Sequence[ir.Value], text: str, operands: Sequence[Operand], reads: bool = True
+    ) -> None:
+        """Assembly that writes the matrix unit's registers. Tying them keeps LLVM from moving their uses across it."""
+        parts = [("float", x.width) if x.dtype is DType.FLOAT32 else ("i32", x.width // 2) for x in registers]
+        vectors = (self.convert("bitcast", self.read(x), *part) for x, part in zip(registers, parts, strict=True))
+        tied = [self.slice(vector, n, 1) for vector in vectors for n in range(vector.width)] if reads else []
+        outputs = [element for element, count in parts for _ in range(count)]
+        results = iter(self._assembly(text, [*tied, *operands], outputs, len(tied)))
+        for register, (_, count) in zip(registers, parts, strict=True):
+            joined = self.join([next(results) for _ in range(count)])
+            self.write(register, self.convert("bitcast", joined, memory_type(register.dtype), register.width))
 
     def _shuffle(self, value: Operand, result: ir.Value, mask: int) -> None:
         def exchanged(word: Operand) -> Operand:
@@ -255,17 +272,17 @@ class NvidiaEmitter(Emitter):
             [*operands[: 3 + rank], *offsets],
         )
 
-    def _mma(self, intrinsic: ir.Intrinsic, low_words: list[Operand]) -> None:
-        attributes = intrinsic.attributes
+    def _mma(self, intrinsic: ir.Intrinsic, operands: list[Operand]) -> None:
+        attributes, high_words = intrinsic.attributes, intrinsic.attributes["high_words"]
+        held = [self.convert("bitcast", pair, "i32", 1) for pair in operands[: -len(high_words)]]
         descriptors = [
             self.binary("or", self.convert("zext", low, "i64"), Operand("i64", str((high << 32) - (high >> 31 << 64))))
-            for low, high in zip(low_words, attributes["high_words"], strict=True)
+            for low, high in zip(operands[len(held) :], high_words, strict=True)
         ]
-        count, kind = (
-            sum(result.width for result in intrinsic.results),
-            "bf16" if attributes["dtype"] is DType.BFLOAT16 else "f16",
-        )
+        count, accumulates = sum(result.width for result in intrinsic.results), attributes["accumulates"]
+        kind, first = "bf16" if attributes["dtype"] is DType.BFLOAT16 else "f16", count * (1 + accumulates)
         mnemonic = f"wgmma.mma_async.sync.aligned.m64n{attributes['columns']}k16.f32.{kind}.{kind}"
-        transposed = ", ".join(str(int(flag)) for flag in attributes["transposed"])
-        text = f"{mnemonic} {_placeholders(0, count)}, ${2 * count}, ${2 * count + 1}, 1, 1, 1, {transposed};"
-        self._updating(intrinsic.results, text, descriptors)
+        sides = f"{_placeholders(first, len(held)) if held else f'${first}'}, ${first + len(operands) - 1}"
+        flags = ", ".join(str(int(flag)) for flag in (accumulates, 1, 1, *attributes["transposed"]))
+        text = f"{mnemonic} {_placeholders(0, count)}, {sides}, {flags};"
+        self._updating(intrinsic.results, text, held + descriptors, reads=accumulates)

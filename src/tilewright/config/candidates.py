@@ -168,7 +168,7 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
 
     unit = changed(stages=0, epilogue_stages=1, store_stages=1) if schedule.matrix else changed(stages=0)
     epilogue_bytes = sum(tile.bytes for tile in unit.epilogue_tiles)
-    store_bytes = unit.result_piece.bytes * unit.consumer_subgroups if unit.result_piece else 0
+    store_bytes = unit.store_stage_bytes
     room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + store_bytes
     if schedule.dispatch.split and room > 5 * unit.stage_bytes + 2 * store_bytes + _COMBINING_BYTES:
         room -= _COMBINING_BYTES

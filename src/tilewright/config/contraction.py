@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.config.lowering import LoweringConfig, Pair
+from tilewright.config.lowering import LoweringConfig
 from tilewright.config.staged import (
     STAGING_ALIGNMENT,
     Staged,
     stage_across_depth,
     stage_along_depth,
     stage_like_results,
+    stage_result_piece,
 )
 from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
 from tilewright.dtypes import DType
@@ -23,12 +23,12 @@ from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ONE, ceil_divide, variable
 from tilewright.indexing.layout import Layout, PanelLayout
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import IndexMap, trip_count
+from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction, Target
 
 PRODUCER_SUBGROUPS = 4
 FMA_LANES = 4, 8
-_BARRIER_BYTES = 1024
+BARRIER_BYTES = 1024
 _PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
 
 
@@ -106,10 +106,6 @@ class ContractionSchedule:
             return stage_along_depth(engine, value, runs, tile, shares)
         return stage_across_depth(engine, value, runs, tile, shares, self.config.grid[axis])
 
-    def _like_results(self, load: Load, tile: Pair) -> Staged | None:
-        engine = self.target.copy_engine
-        return stage_like_results(engine, load, self.runs[:2], tile, self.config.subgroup[1]) if engine else None
-
     @cached_property
     def epilogue_loads(self) -> list[Load]:
         return [load for load in scalar.loads(*self.dispatch.values) if load.symbols.isdisjoint(self.contraction.depth)]
@@ -118,21 +114,21 @@ class ContractionSchedule:
     def epilogue_tiles(self) -> tuple[Staged, ...]:
         """What the epilogue reads a different element of for each result, such as a residual."""
         loads = self.epilogue_loads if self.config.epilogue_stages else ()
-        tiles = (self._like_results(load, self.config.workgroup) for load in loads)
+        engine, config = self.target.copy_engine, self.config
+        tiles = (stage_like_results(engine, x, self.runs[:2], config.workgroup, config.subgroup[1]) for x in loads)
         return tuple(tile for tile in tiles if tile and tile.copy and not tile.has_taps)
 
     @cached_property
-    def result_piece(self) -> Staged | None:
-        """The rows of one subgroup by one panel: what a subgroup sends out at a time."""
-        if not self.config.store_stages or not self.matrix or len(self.dispatch.results) != 1:
-            return None
-        (result,), rows = self.dispatch.results, self.matrix.rows // self.matrix.subgroups
-        tile = self._like_results(Load(result.buffer, IndexMap((result.offset,)), ()), (rows, self.config.subgroup[1]))
-        if tile is None:
-            return None
-        is_box = tile.copy and not tile.copy.tensor_map.corners
-        piece = dataclasses.replace(tile.layout, major=rows, minor=tile.layout.panel_width)
-        return dataclasses.replace(tile, layout=piece, copy=tile.copy if is_box else None)
+    def result_pieces(self) -> list[Staged | None]:
+        """For each result that leaves through staged memory."""
+        if not self.config.store_stages or not self.matrix:
+            return [None] * len(self.dispatch.results)
+        engine, tile = self.target.copy_engine, (self.matrix.rows // self.matrix.subgroups, self.config.subgroup[1])
+        return [stage_result_piece(engine, result, self.runs[:2], tile) for result in self.dispatch.results]
+
+    @property
+    def store_stage_bytes(self) -> int:
+        return sum(piece.bytes for piece in self.result_pieces if piece) * self.consumer_subgroups
 
     @property
     def stage_bytes(self) -> int:
@@ -145,9 +141,9 @@ class ContractionSchedule:
             packed = sum(operand.bytes for operand in self.operands if not self.is_read_in_place(operand))
             return packed + math.prod(config.workgroup) * DType.FLOAT32.bytes
         operands = self.stage_bytes * config.stages + self.operands[0].bytes * config.halo_stages
-        results = self.result_piece.bytes * config.store_stages * self.consumer_subgroups if self.result_piece else 0
+        results = self.store_stage_bytes * config.store_stages
         epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
-        return operands + epilogue + results + _BARRIER_BYTES
+        return operands + epilogue + results + BARRIER_BYTES
 
     def is_read_in_place(self, operand: Staged) -> bool:
         """A CPU reads an operand where it lies if the register tile's accesses would be contiguous and unmasked."""

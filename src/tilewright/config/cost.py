@@ -139,7 +139,7 @@ class Estimate:
         self.copies = [_Copy.of(operand, sizes) for operand in schedule.operands]
         self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes
         self.result_bytes = height * width * schedule.dispatch.results[0].buffer.dtype.bytes
-        piece = schedule.result_piece
+        piece = schedule.result_pieces[0]
         self.result_rows = height * width / (piece.layout.panel_width if piece else 8)
         self.narrow_operands = [
             x.layout.panel_width * x.value.dtype.bytes == 32 and x.minor_axis == 0 for x in schedule.operands

@@ -6,12 +6,11 @@ import math
 from collections.abc import Iterator
 
 from tilewright.config.contraction import FMA_LANES, PRODUCER_SUBGROUPS, ContractionSchedule
-from tilewright.config.registers import RegisterPlan, plan_registers
+from tilewright.config.registers import plan_registers
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction
 
 _DEPTH_BYTES = 32  # of one matrix instruction
-_INSTRUCTION_REGISTERS = 26  # what the assembler wants beside one instruction's accumulators, before any sharing
 
 
 def contraction_problem(schedule: ContractionSchedule) -> str | None:
@@ -41,13 +40,12 @@ def _gpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
         yield f"a reduction step of {depth_bytes} bytes must be a multiple of {_DEPTH_BYTES}"
     if consumers % PRODUCER_SUBGROUPS or consumers > 3 * PRODUCER_SUBGROUPS:
         yield f"there are {consumers} consumer subgroups; use 4, 8 or 12"
-    registers = plan_registers(schedule)
     if schedule.matrix:
-        yield from _matrix_problems(schedule, schedule.matrix, registers)
+        yield from _matrix_problems(schedule, schedule.matrix)
     elif any(map(int.__mod__, config.lanes, FMA_LANES)) or config.store_stages or config.epilogue_stages:
         yield f"without a matrix instruction, lanes form a grid of {FMA_LANES} and store directly"
-    if registers.accumulators + registers.working > registers.consumer:
-        yield f"{registers.accumulators} accumulators + {registers.working} exceed {registers.consumer} registers"
+    if problem := plan_registers(schedule).problem(config.subgroup[1] if schedule.matrix else 0):
+        yield problem
     if config.stages < 2:
         yield "a slot is released only once the next is in use, so there must be at least 2 stages"
     can_share = not schedule.has_lane_copies and schedule.operands[1].layout.major % (8 * config.cluster) == 0
@@ -57,14 +55,10 @@ def _gpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
         yield from _patch_problems(schedule)
 
 
-def _matrix_problems(
-    schedule: ContractionSchedule, matrix: MatrixInstruction, registers: RegisterPlan
-) -> Iterator[str]:
+def _matrix_problems(schedule: ContractionSchedule, matrix: MatrixInstruction) -> Iterator[str]:
     (rows, columns), right = schedule.config.subgroup, schedule.operands[1]
     if rows % matrix.rows or columns % 16 or columns > matrix.most_columns:
         yield f"{matrix.name} takes rows in {matrix.rows}s, and up to {matrix.most_columns} columns in 16s"
-    if (needed := columns // 2 + _INSTRUCTION_REGISTERS) > registers.at_launch:
-        yield f"one {matrix.name} needs {needed} registers, and the launch has {registers.at_launch}"
     takes_whole_panels = right.minor_axis == 0 and (schedule.config.grid[1] > 1 or right.halo)
     if takes_whole_panels and columns % right.layout.panel_width:
         yield f"teams must start on a panel of {right.layout.panel_width} columns"

@@ -1,5 +1,6 @@
 """The kernels of a dispatch under a config. There are several where some workgroups must wait for others."""
 
+from tilewright.config.chain import ChainSchedule
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig
@@ -7,12 +8,12 @@ from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.jamming import unroll_and_jam
-from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_reduction
+from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_chain, split_reduction
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.targets import Target
 
-Schedule = ContractionSchedule | SweepSchedule
+Schedule = ChainSchedule | ContractionSchedule | SweepSchedule
 
 
 def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> list[Schedule]:
@@ -26,6 +27,10 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
         ]
     if config.splits == 1:
         return [_checked(dispatch, target, config)]
+    if dispatch.chain:
+        partial, *combiners = split_chain(dispatch, config.splits)
+        others = (_checked(x, target, select_variants(x, target, "off")[0].config) for x in combiners)
+        return [_checked(partial, target, config), *others]
 
     if not can_split(dispatch):
         raise Error(f"{config} cannot be used: only a dispatch with one reduction and one result a row can be split")
@@ -40,6 +45,8 @@ def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Sche
     schedule: Schedule
     if dispatch.contraction:
         problem = contraction_problem(schedule := ContractionSchedule(dispatch, target, config))
+    elif dispatch.chain:
+        problem = (schedule := ChainSchedule(dispatch, target, config)).problem()
     else:
         problem = (schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam), target, config)).problem()
     if problem:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.config.candidates import candidates
+from tilewright.config.chain import choose_chain_config
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cost import Estimate, Sizes
 from tilewright.config.lowering import LoweringConfig
@@ -51,6 +52,8 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
             config = min(cycles, key=cycles.__getitem__)
             if variants and cycles.get(variants[-1].config, math.inf) <= _TOLERANCE * cycles[config]:
                 continue
+        elif dispatch.chain:
+            config = choose_chain_config(dispatch, target, sizes, splits)
         elif variants and (target.is_cpu or position == 1):
             continue
         else:
@@ -76,11 +79,11 @@ def _probe(dispatch: Dispatch, size: int) -> Sizes:
 
 def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
     """None leaves the choice to the cost model."""
-    if split == "off" or not can_split(dispatch):
+    if split == "off" or not (dispatch.chain or can_split(dispatch)):
         return 1
     if isinstance(split, int):
         return split
-    return split_count(dispatch, split) if split in PARAMETER_SETS else None
+    return split_count(dispatch, split) if split in PARAMETER_SETS and not dispatch.chain else None
 
 
 class Ranking:

@@ -9,11 +9,12 @@ from functools import cached_property
 from tilewright.buffers import TensorMap
 from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
 from tilewright.config.lowering import Pair
-from tilewright.dispatch.ir import buffer_of
+from tilewright.dispatch.ir import Result, buffer_of
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ceil_divide, variable
 from tilewright.indexing.layout import PanelLayout, Swizzle
 from tilewright.indexing.loops import Run
+from tilewright.indexing.maps import IndexMap
 from tilewright.targets import CopyEngine
 
 STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
@@ -91,9 +92,7 @@ def stage_along_depth(
     engine: CopyEngine | None, value: Scalar, runs: tuple[Run, Run], tile: Pair, shares: int
 ) -> Staged:
     """An operand that is contiguous in its depth, in the narrowest panel that holds a step."""
-    widths = _panel_widths(value)
-    panel = min((width for width in widths if width >= tile[1]), default=widths[0])
-    rows = tile[0] // shares
+    panel, rows = _narrowest_panel(value, tile[1]), tile[0] // shares
     if shares == 1 and not runs[0].patch:  # what lies past the last row reaches no result
         rows = min(rows, runs[0].extent.constant or rows)
     return _stage(
@@ -114,13 +113,39 @@ def stage_across_depth(
 
 
 def stage_like_results(
-    engine: CopyEngine, load: Load, runs: tuple[Run, Run], tile: Pair, team_columns: int
+    engine: CopyEngine | None, load: Load, runs: tuple[Run, Run], tile: Pair, team_columns: int
 ) -> Staged | None:
     """A tile over the rows and columns, if each team's columns can be cut into panels."""
     panel = next((width for width in _panel_widths(load) if team_columns % width == 0), None)
-    if panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
+    if engine is None or panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
         return None
     return _stage(engine, load, runs, 1, (Side(runs[0], tile[0], tile[0]), Side(runs[1], panel, tile[1])))
+
+
+def stage_result_piece(engine: CopyEngine | None, result: Result, runs: tuple[Run, Run], tile: Pair) -> Staged | None:
+    """The rows of one subgroup's `tile` by one panel: what it sends out at a time."""
+    whole = stage_like_results(engine, Load(result.buffer, IndexMap((result.offset,)), ()), runs, tile, tile[1])
+    if whole is None:
+        return None
+    is_box = whole.copy and not whole.copy.tensor_map.corners
+    piece = dataclasses.replace(whole.layout, major=tile[0], minor=whole.layout.panel_width)
+    return dataclasses.replace(whole, layout=piece, copy=whole.copy if is_box else None)
+
+
+def stage_matrix(
+    engine: CopyEngine | None, value: Scalar, runs: tuple[Run, Run], tile: Pair, minor: int, sums_rows: bool
+) -> Staged:
+    """An operand whose second run is a depth, and with `sums_rows` its first run too."""
+    length = tile[0] if sums_rows else min(tile[0], runs[0].extent.constant or tile[0])
+    sides = [Side(runs[0], length, tile[0], sums_rows), Side(runs[1], tile[1], tile[1], needs_zeros=True)]
+    inner = sides[minor]._replace(length=_narrowest_panel(value, tile[minor]))
+    return _stage(engine, value, runs, minor, (sides[1 - minor], inner))
+
+
+def _narrowest_panel(value: Scalar, length: int) -> int:
+    """The narrowest that holds `length`, or else the widest."""
+    widths = _panel_widths(value)
+    return min((width for width in widths if width >= length), default=widths[0])
 
 
 def _panel_widths(value: Scalar) -> list[int]:

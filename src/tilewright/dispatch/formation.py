@@ -86,6 +86,9 @@ def _destination(whole: Tensor, place: tuple[Index, ...], found: dict[Symbol, Sc
 
 @functools.lru_cache(maxsize=256)
 def simplify_loops(dispatch: Dispatch) -> Dispatch:
+    if dispatch.chain:
+        return _simplify_chain(dispatch)
+
     def simplify_reduction(node: Scalar) -> Scalar:
         if not isinstance(node, Reduction):
             return node
@@ -93,12 +96,34 @@ def simplify_loops(dispatch: Dispatch) -> Dispatch:
         return node.over(tuple(nest.loops), lambda child: scalar.substitute(child, nest.values))
 
     dispatch = dispatch.with_values(lambda value: scalar.rewrite(value, simplify_reduction))
-    nest = Nest(dispatch.loops, [*(result.offset for result in dispatch.results), *indices_in(*dispatch.values)])
-    nest.split_digits().merge_contiguous()
+    nest = _nest(dispatch, dispatch.loops).split_digits().merge_contiguous()
     dispatch = _rename(dispatch.with_loops(tuple(nest.loops), nest.values))
     if dispatch.contraction:
         return dispatch
     return dispatch.with_values(lambda value: scalar.rewrite(value, _as_plain_reduction))
+
+
+def _nest(dispatch: Dispatch, loops: Loops) -> Nest:
+    return Nest(loops, [*(result.offset for result in dispatch.results), *indices_in(*dispatch.values)])
+
+
+def _simplify_chain(dispatch: Dispatch) -> Dispatch:
+    """The batch stays apart, and keys and depths get names of their own, so that sibling chains look alike."""
+    nest = _nest(dispatch, dispatch.loops).split_digits()
+    dispatch = dispatch.with_loops(tuple(nest.loops), nest.values)
+    assert dispatch.chain
+    rows, columns = (_nest(dispatch, x).merge_contiguous() for x in (dispatch.chain.rows, dispatch.chain.columns))
+    loops = *dispatch.chain.batch, *rows.loops, *columns.loops
+    dispatch = _rename(dispatch.with_loops(loops, rows.values | columns.values))
+
+    def rename(node: Scalar) -> Scalar:
+        if not isinstance(node, Reduction):
+            return node
+        prefix = "key" if scalar.reductions(*node.children) else "depth"
+        named = tuple(variable(f"{prefix}{number}", loop.extent) for number, loop in enumerate(node.loops))
+        return node.over(named, lambda child: scalar.substitute(child, dict(zip(node.loops, named, strict=True))))
+
+    return dispatch.with_values(lambda value: scalar.rewrite(value, rename))
 
 
 def _as_plain_reduction(node: Scalar) -> Scalar:

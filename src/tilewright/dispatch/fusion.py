@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.arithmetic import TRANSCENDENTAL
+from tilewright.dispatch.chain import products_in
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
@@ -82,7 +83,7 @@ def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:
     claimed: set[Tensor] = set()
     ends: set[Tensor] = set()
     for op in ops:
-        if not isinstance(op.body, Contract):
+        if not isinstance(op.body, Contract) and not products_in(op.body):
             continue
         members, waiting, length = [op], set(users[op]), 1
         while waiting and members[-1] not in outputs and len(members) < _LARGEST_BODY // 4:
@@ -134,6 +135,8 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
         return False
     if not reads:  # folding dropped the only use
         return True
+    if products_in(group.body) and any(reduction for _, reduction in reads):
+        return False  # a chain has taken in all that it should
     if own := scalar.reductions(op.body):
         return len(reads) == 1 and reads[0][1] is None and _reduction_fits(own[0], reads[0][0], group)
     belongs_to_row = after_reduction and not any(isinstance(x, Contract) for x in scalar.reductions(group.body))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.chain import Chain, classify_chain
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
@@ -70,6 +71,10 @@ class Dispatch:
     @cached_property
     def contraction(self) -> Contraction | None:
         return _classify(self)
+
+    @cached_property
+    def chain(self) -> Chain | None:
+        return classify_chain(self.loops, self.values)
 
     def with_values(self, transform: Callable[[Scalar], Scalar]) -> Dispatch:
         return dataclasses.replace(self, results=tuple(result.transformed(transform) for result in self.results))
@@ -182,5 +187,6 @@ def verify_calls(calls: list[Call]) -> None:
         for result in dispatch.results:
             verify_scalar(result.value, dispatch.loops)
             verify_that(result.value.dtype is result.buffer.dtype, f"{result.value.dtype} stored to {result.buffer}")
-            is_apart = result.combiner or set(dispatch.loops) <= result.offset.variables
+            loops = set(dispatch.loops).difference(dispatch.chain.columns if dispatch.chain else ())
+            is_apart = result.combiner or loops <= result.offset.variables
             verify_that(bool(is_apart), f"iterations share an element of {result.buffer}")

@@ -6,15 +6,18 @@
 Partial results keep the accumulator's type and are combined in a fixed order.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Contraction, Dispatch, Result, read
+from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
-from tilewright.graph.scalar import Reduce, Reduction
+from tilewright.graph.scalar import Contract, Reduce, Reduction, Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import flat_position, trip_count
@@ -40,6 +43,39 @@ def split_reduction(dispatch: Dispatch, parts: Sequence[tuple[Reduction, int]]) 
         first += count
     total = Reduce(node.combiner, (every_share,), read(partial, every_share * results + flat_position(dispatch.loops)))
     return [*dispatches, simplify_loops(dispatch.with_reduction(total))]
+
+
+def split_chain(dispatch: Dispatch, count: int) -> list[Dispatch]:
+    """The chain over `count` shares of its keys, and a dispatch to combine each result.
+
+    Each share of a softmax is relative to its own greatest score, which is stored beside it.
+    """
+    chain, share = dispatch.chain, variable("share", count)
+    assert chain
+    peak = next((Reduce("maximum", chain.keys, score) for score in chain.scores), None)
+    nodes = list(dict.fromkeys([*chain.reductions, *filter(None, [peak])]))
+    results = trip_count(dispatch.loops)
+    partial = Buffer("partial", DType.FLOAT32, results * count * len(nodes), Space.GLOBAL)
+
+    def offset(node: Reduction, share: Index) -> Index:
+        loops = tuple(loop for loop in dispatch.loops if isinstance(node, Contract) or loop not in chain.columns)
+        return (nodes.index(node) * count + share) * results + flat_position(loops)
+
+    def combined(node: Reduction) -> Scalar:
+        each = variable(f"share_{node.combiner}", count)
+        term = read(partial, offset(node, each))
+        if peak and node is not peak:
+            own = read(partial, offset(peak, each))
+            term *= scalar.select(own.equals(-math.inf), 0, scalar.apply("exp", own - combined(peak)))
+        return Reduce(node.combiner, (each,), term)
+
+    combining = []
+    for result in dispatch.results:
+        value = scalar.replace(result.value, {node: combined(node) for node in nodes})
+        loops = tuple(loop for loop in dispatch.loops if loop in result.offset.variables)
+        combining.append(Dispatch(loops, (dataclasses.replace(result, value=value),)))
+    shares = Dispatch(dispatch.loops, tuple(Result(partial, offset(node, share), node) for node in nodes), share)
+    return [shares, *map(simplify_loops, combining)]
 
 
 def _narrowed(loops: Loops, ranges: dict[Symbol, tuple[Index, Index]]) -> tuple[Loops, dict[Symbol, Index]]:

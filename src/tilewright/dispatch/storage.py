@@ -46,14 +46,15 @@ def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
 
 
 def _contraction_in(op: Structured) -> Contract | None:
-    return next((node for node in scalar.reductions(op.body) if isinstance(node, Contract)), None)
+    return next((node for node in reversed(scalar.reductions(op.body)) if isinstance(node, Contract)), None)
 
 
 def _contraction_read_orders(tensors: list[Tensor]) -> dict[Source, tuple[int, ...]]:
     orders: dict[Source, tuple[int, ...]] = {}
     for op in tensors:
         if isinstance(op, Structured) and (contraction := _contraction_in(op)):
-            depth = {loop: position for position, loop in enumerate(op.axes + contraction.loops)}
+            nested = (loop for node in reversed(scalar.reductions(contraction)) for loop in node.loops)
+            depth = {loop: position for position, loop in enumerate((*op.axes, *nested))}
             for load in scalar.loads(contraction):
                 keys = [
                     max((depth.get(loop, -1) for loop in index.variables), default=-1) for index in load.map.indices

@@ -1,11 +1,12 @@
 """Combines the columns of a tile: within each vector, then between lanes, then between subgroups."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.ir import read
 from tilewright.distribute.functions import expand_functions
-from tilewright.distribute.vectors import Evaluator, Held, Lane, Point
+from tilewright.distribute.vectors import Evaluator, Held, Lane, Point, reduce_vector
 from tilewright.graph import scalar
 from tilewright.graph.combiners import State, combine, empty_state
 from tilewright.graph.scalar import Scalar
@@ -13,24 +14,38 @@ from tilewright.indexing.expression import ONE, Index, variable
 from tilewright.indexing.layout import Digit, Level, element_of
 from tilewright.indexing.maps import Bound
 from tilewright.thread.ir import Value
-from tilewright.tile.ir import Combine
+from tilewright.tile.ir import Combine, Fold
 
 Values = tuple[Value, ...]
 
 
 def emit_combine(lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None]) -> None:
     """`place` finds room in staged memory."""
-    _Combination(lane, statement, subgroups, place).emit()
+    for registers in zip(*map(lane.registers, statement.fragments), strict=True):
+        _Combination(lane, statement, registers, subgroups, place).emit()
+
+
+def emit_fold(lane: Lane, fold: Fold) -> None:
+    """Whole vectors are combined first, so that their elements are independent chains."""
+    rows: dict[Value, list[Value]] = {}
+    for register, point in zip(lane.registers(fold.tile), lane.points(fold.tile.layout), strict=True):
+        rows.setdefault(lane.register_for_row(fold.fragment, point), []).append(register)
+    merge = functools.partial(lane.builder.compute, fold.combiner, fold.tile.dtype)
+    for total, registers in rows.items():
+        own = reduce_vector(lane.builder, functools.reduce(merge, registers), fold.combiner)
+        lane.builder.move(total, merge(total, own))
 
 
 class _Combination:
     """`total` covers ever more columns. `before` covers those of them that lie left of the lane's own."""
 
-    def __init__(self, lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None]) -> None:
+    def __init__(
+        self, lane: Lane, statement: Combine, total: Values, subgroups: Index, place: Callable[[Buffer], None]
+    ) -> None:
         self.lane, self.builder, self.statement = lane, lane.builder, statement
         self.threads, self.place = subgroups * lane.target.lanes, place
         self.empty = self.before = empty_state(statement.combiner, statement.fragments[0].dtype)
-        self.total = tuple(register for fragment in statement.fragments for register in lane.registers(fragment))
+        self.total = total
 
     def emit(self) -> None:
         digits = {digit.level: digit for digit in self.statement.fragments[0].layout.axes[1]}

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from tilewright.buffers import Buffer
 from tilewright.config.staged import STAGING_ALIGNMENT
-from tilewright.distribute.combining import emit_combine
+from tilewright.distribute.combining import emit_combine, emit_fold
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.matrix import emit_mma
+from tilewright.distribute.products import Products
 from tilewright.distribute.stores import emit_staged_store, emit_store
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane
@@ -47,6 +48,7 @@ class _Distributor:
             self._place(buffer)
         self.lane = Lane(self.builder, target, ZERO, ZERO)
         self.in_one_lane: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.products = Products(self.lane)
         self.ring: tile.Ring | None = None
 
     def _place(self, buffer: Buffer) -> None:
@@ -115,19 +117,22 @@ class _Distributor:
         member = variable("member", role.subgroups)
         builder.add(thread.Let(member, self.subgroup - first))
         self.lane = Lane(builder, self.target, member % role.subgroups, self.lane_number % self.target.lanes)
+        self.products = Products(self.lane)
         in_one_lane = functools.partial(builder.in_one_lane, Bound(member, ONE))
         self.in_one_lane = contextlib.nullcontext if needs_one_lane(role) else in_one_lane
         with in_one_lane() if needs_one_lane(role) else contextlib.nullcontext():
             self._block(role.body)
+        self.products.await_all()
         if any(isinstance(statement, tile.StagedStore) and statement.box for statement in tile.statements(role.body)):
             with builder.in_one_lane():  # staged memory must outlive the copies that read it
                 builder.call("bulk_store_wait", pending=0)
 
-    def _block(self, block: tile.Block) -> None:
+    def _block(self, block: tile.Block, runs_on: bool = False) -> None:
         shared = Evaluator(self.lane)
         for statement in block:
             if not isinstance(statement, tile.Assign):
                 shared = Evaluator(self.lane)
+            self.products.await_for(statement)
             match statement:
                 case tile.Loop():
                     self._loop(statement)
@@ -138,14 +143,24 @@ class _Distributor:
                     with self.synchronizer.fill(statement, self.in_one_lane):
                         self._block(statement.body)
                 case tile.Drain():
-                    with self.synchronizer.drain(statement):
+                    with self.synchronizer.drain(statement, self.products):
+                        self._block(statement.body, statement.runs_on)
+                case tile.When():
+                    with self.builder.when(*statement.bounds):
                         self._block(statement.body)
+                case tile.InTurn():
+                    with self.synchronizer.in_turn(self.lane.subgroup):
+                        self._block(statement.body)
+                case tile.Fold():
+                    emit_fold(self.lane, statement)
                 case tile.Assign():
                     self._assign(statement, shared)
                 case tile.Combine():
                     emit_combine(self.lane, statement, self.subgroup.extent, self._place)
                 case tile.Mma():
                     emit_mma(self.lane, statement, self.placement)
+                    if not runs_on:
+                        self.products.commit(statement)
                 case tile.Store():
                     emit_store(self.lane, statement)
                 case tile.BulkLoad():
@@ -156,16 +171,18 @@ class _Distributor:
     def _loop(self, loop: tile.Loop) -> None:
         with self.builder.loop(loop.variable, loop.start, loop.stop, loop.step, loop.unroll):
             self._block(loop.body)
+            self.products.await_all()
         products = (statement for statement in tile.statements(loop.body) if isinstance(statement, tile.Mma))
         self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])
 
     def _assign(self, assign: tile.Assign, evaluate: Evaluator) -> None:
-        """Consecutive assignments share their loads, so none may read a fragment that an earlier one wrote."""
+        """Consecutive assignments share their loads."""
         value = expand_functions(assign.value)
         for register, point in zip(
             self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
         ):
             self.builder.move(register, evaluate(value, point))
+        evaluate.forget(assign.fragment)
 
     def _bulk_load(self, load: tile.BulkLoad) -> None:
         assert self.ring

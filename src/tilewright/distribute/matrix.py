@@ -1,4 +1,4 @@
-"""Issues the matrix instruction, which reads both operands from staged memory through descriptors.
+"""Issues the matrix instruction, which reads staged memory through descriptors. Its left operand may be in registers.
 
 A descriptor counts in units of 16 bytes: bits 0-13 hold the address, 16-29 the distance between panels (used only when
 the free axis is the contiguous one), 32-45 the distance between groups of eight rows, and 62-63 the swizzle. The
@@ -12,7 +12,7 @@ from tilewright.distribute.vectors import Lane
 from tilewright.indexing.expression import ZERO, Index, as_index
 from tilewright.indexing.layout import Level
 from tilewright.thread.ir import STAGED_BASE
-from tilewright.tile.ir import Mma, View
+from tilewright.tile.ir import Fragment, Mma, View
 
 _UNIT_BYTES = 16
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -32,21 +32,27 @@ def emit_mma(lane: Lane, mma: Mma, placement: dict[Buffer, int]) -> None:
     width = columns if _panel_distance(mma.right, column, columns) is not None else mma.right.layout.panel_width
     per_instruction = per_block * width // columns
 
-    lane.builder.call("mma_fence", results=registers)
+    held = lane.registers(mma.left) if isinstance(mma.left, Fragment) else []
+    lane.builder.call("mma_fence", results=registers * mma.accumulates + held)
     for depth in range(0, mma.depth, instruction.depth):
         for first in range(0, len(registers), per_instruction):
             row, column = layout.position(first_of_team, ZERO, first, ZERO)
-            left = _descriptor(mma.left, row, instruction.rows, depth, placement)
-            right = _descriptor(mma.right, column, width, depth, placement)
+            views = [(mma.right, column, width)]
+            if isinstance(mma.left, View):
+                views.insert(0, (mma.left, row, instruction.rows))
+            low_words, high_words = zip(*(_descriptor(*view, depth, placement) for view in views), strict=True)
+            # An accumulator's layout is also that of a left operand.
+            left = held[len(held) * depth // mma.depth :][: len(held) * instruction.depth // mma.depth]
             lane.builder.call(
-                "mma",
-                left[0],
-                right[0],
+                "mma_from_registers" if held else "mma",
+                *left,
+                *low_words,
                 results=registers[first : first + per_instruction],
-                high_words=(left[1], right[1]),
-                transposed=(mma.left.minor_axis == 0, mma.right.minor_axis == 0),
+                high_words=high_words,
+                transposed=tuple(view.minor_axis == 0 for view, *_ in views),
                 columns=width,
-                dtype=mma.left.buffer.dtype,
+                dtype=mma.right.buffer.dtype,
+                accumulates=mma.accumulates or depth > 0,
             )
 
 

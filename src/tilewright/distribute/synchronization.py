@@ -8,13 +8,15 @@ With a single role, program order is all the synchronisation that a ring needs.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from tilewright.buffers import Buffer, Space
+from tilewright.distribute.products import Products
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
 from tilewright.indexing.maps import Bound
 from tilewright.thread import ir as thread
 from tilewright.thread.builder import Builder
@@ -47,7 +49,13 @@ class Synchronizer:
         self.drainers = {drain.ring: role for role in workgroup.roles for drain in _find(role, tile.Drain)}
         rings = list(self.fills) if len(workgroup.roles) > 1 else []
         self.first_barrier = {ring: sum(2 * earlier.slots for earlier in rings[:n]) for n, ring in enumerate(rings)}
-        self.barriers = Buffer("barriers", DType.UINT64, as_index(sum(2 * ring.slots for ring in rings)), Space.STAGED)
+        turns = (
+            (role, x) for role in workgroup.roles for x in tile.statements(role.body) if isinstance(x, tile.InTurn)
+        )
+        self.teams, self.team_size = next(((x.teams, role.subgroups // x.teams) for role, x in turns), (0, 0))
+        self.first_turn = sum(2 * ring.slots for ring in rings)
+        self.barriers = Buffer("barriers", DType.UINT64, as_index(self.first_turn + self.teams), Space.STAGED)
+        self.rounds = Value(DType.INT32, mutable=True)
         self.counts: dict[Ring, Value] = {}
         self.unreleased: dict[Ring, Value] = {}
 
@@ -56,6 +64,9 @@ class Synchronizer:
 
     def _empty(self, ring: Ring, slot: Index) -> Address:
         return self.full(ring, slot + ring.slots)
+
+    def _turn(self, team: Index) -> Address:
+        return Address(self.barriers, team + self.first_turn)
 
     def _sharers(self, ring: Ring) -> int:
         """How many workgroups must be done with a slot before it is filled again."""
@@ -75,6 +86,8 @@ class Synchronizer:
                         self._empty(ring, slot),
                         count=self.drainers[ring].subgroups * self._sharers(ring),
                     )
+            for team in range(self.teams):
+                self.builder.call("barrier_init", self._turn(as_index(team)), count=self.team_size)
             self.builder.call("barrier_init_fence")
         if self.workgroup.cluster > 1:
             self.builder.call("cluster_barrier", order="relaxed")  # the fence has released all that there is
@@ -85,6 +98,8 @@ class Synchronizer:
             self.unreleased[ring] = self.builder.move(
                 Value(DType.INT32, mutable=True), self.builder.index(as_index(ring.slots))
             )
+        if self.teams:
+            self.builder.move(self.rounds, self.builder.index(ZERO))
 
     def finish(self) -> None:
         if self.workgroup.cluster > 1:  # a workgroup must outlive its neighbours' arrivals at its barriers
@@ -117,26 +132,40 @@ class Synchronizer:
             self.builder.call("barrier_arrive", self.full(ring, ring.slot))
 
     @contextlib.contextmanager
-    def drain(self, drain: tile.Drain) -> Iterator[None]:
-        ring = drain.ring
+    def in_turn(self, subgroup: Index) -> Iterator[None]:
+        """Each team has a barrier that the one before it completes. The first team does not wait in the first round."""
+        team, parity = subgroup // self.team_size, variable("round", 2)
+        self.builder.add(thread.Let(parity, self.rounds))
+        self.builder.move(self.rounds, self.builder.index(1 - parity))
+        self.builder.call("barrier_wait", self._turn(team), (parity + 1 - minimum(team, 1)) % 2)
+        yield
+        with self.builder.when(Bound(self.lane, ONE)):
+            self.builder.call("barrier_arrive", self._turn((team + 1) % self.teams))
+
+    @contextlib.contextmanager
+    def drain(self, drain: tile.Drain, products: Products) -> Iterator[None]:
+        ring, earlier = drain.ring, list(products.running)
         if ring not in self.first_barrier:
             yield
             return
         parity = self._advance(ring)
         self.builder.call("barrier_wait", self.full(ring, ring.slot), parity)
         yield
-        if _is_asynchronous(drain):
+        if drain.runs_on:
             # This step's products run on while the last step's slot is handed back.
             self.builder.call("mma_commit")
             self.builder.call("mma_wait", pending=1)
             self._release_previous(ring, ring.slot)
         else:
-            self.builder.call("subgroup_barrier")
-            self._release(ring, ring.slot)
+            products.once_done(earlier, functools.partial(self._release_current, ring))
+
+    def _release_current(self, ring: Ring) -> None:
+        self.builder.call("subgroup_barrier")
+        self._release(ring, ring.slot)
 
     def end_loop(self, loop: tile.Loop, accumulators: list[Value]) -> None:
         for drain in loop.body:
-            if isinstance(drain, tile.Drain) and _is_asynchronous(drain):
+            if isinstance(drain, tile.Drain) and drain.runs_on:
                 self.builder.call("mma_wait", results=accumulators, pending=0)
                 self._release_previous(drain.ring, as_index(drain.ring.slots))
 
@@ -154,10 +183,6 @@ class Synchronizer:
                 self.builder.call("barrier_arrive", self._empty(ring, slot))
             else:
                 self.builder.call("barrier_arrive_remote", self._empty(ring, slot), self.lane)
-
-
-def _is_asynchronous(drain: tile.Drain) -> bool:
-    return any(isinstance(statement, tile.Mma) for statement in drain.body)
 
 
 def _box_bytes(load: tile.BulkLoad) -> int:

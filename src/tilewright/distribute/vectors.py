@@ -26,7 +26,7 @@ from tilewright.targets import Target
 from tilewright.thread import ir
 from tilewright.thread.builder import Builder
 from tilewright.thread.ir import STATUS, Value
-from tilewright.tile.ir import Fragment
+from tilewright.tile.ir import Fragment, RowFragment
 
 _SEARCH_BITS = 40  # of the longest row that memory could hold
 
@@ -67,6 +67,7 @@ class Lane:
     def __init__(self, builder: Builder, target: Target, subgroup: Index, lane: Index) -> None:
         self.builder, self.target, self.subgroup, self.lane = builder, target, subgroup, lane
         self._registers: dict[Fragment, list[Value]] = {}
+        self._rows: dict[Layout, list[Index]] = {}
         self.serial_numbers = itertools.count()
 
     def registers(self, fragment: Fragment) -> list[Value]:
@@ -74,6 +75,12 @@ class Lane:
             width, count = fragment.layout.count(Level.ELEMENT), fragment.layout.count(Level.REGISTER)
             self._registers[fragment] = [Value(fragment.dtype, width, mutable=True) for _ in range(count)]
         return self._registers[fragment]
+
+    def register_for_row(self, fragment: RowFragment, point: Point) -> Value:
+        row = fragment.layout.coordinates[0]
+        if fragment.layout not in self._rows:
+            self._rows[fragment.layout] = [own.values[row] for own in self.points(fragment.layout)]
+        return self.registers(fragment)[self._rows[fragment.layout].index(point.values[row])]
 
     def points(self, layout: Layout) -> Iterator[Point]:
         width = layout.count(Level.ELEMENT)
@@ -94,6 +101,14 @@ class Evaluator:
         if key not in self._results:
             self._results[key] = self._emit(node, point)
         return self._results[key]
+
+    def forget(self, fragment: Fragment) -> None:
+        """It has been written, so what was computed from it is out of date."""
+        stale: set[object] = {fragment}
+        for node, *_ in self._results:  # children come first
+            if isinstance(node, Scalar) and not stale.isdisjoint(node.children):
+                stale.add(node)
+        self._results = {key: value for key, value in self._results.items() if key[0] not in stale}
 
     def prefetch(self, node: Scalar, points: Sequence[Point]) -> None:
         """Issue the global loads of several registers together, so that their latencies overlap."""
@@ -126,6 +141,8 @@ class Evaluator:
                 return self._joined([self._search(node, piece) for piece in point.pieces(1)])
             case Held():
                 return node.value
+            case RowFragment():
+                return self.lane.register_for_row(node, point)
             case Fragment():
                 return self.builder.extract(self.lane.registers(node)[point.register], point.start, point.width)
         raise AssertionError(node)

@@ -47,7 +47,7 @@ def format_scalar(root: Scalar, name_of: Callable[[Source], str] = lambda source
                 kind = "contract" if isinstance(node, Contract) else f"reduce_{node.combiner}"
                 text = f"{kind}({format_loops(node.loops)}: {operands})"
             case _:
-                text = str(node)
+                text = f"{node}({operands})" if operands else str(node)
         if users[node] > 1 and node.children:
             shared.append(f"v{len(shared)} = {text}")
             text = f"v{len(shared) - 1}"

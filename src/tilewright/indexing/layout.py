@@ -72,6 +72,14 @@ class Layout:
     def count(self, level: Level) -> int:
         return math.prod(digit.radix for digits in self.axes for digit in digits if digit.level is level)
 
+    def without_columns(self) -> Layout:
+        """One register for each of a lane's rows. The lanes that share a row are still its columns."""
+        rows, count = [], 1
+        for digit in reversed(self.axes[0]):
+            rows.append(digit._replace(stride=count) if digit.level is Level.REGISTER else digit)
+            count *= digit.radix if digit.level is Level.REGISTER else 1
+        return Layout((tuple(rows[::-1]), tuple(digit for digit in self.axes[1] if digit.level is Level.LANE)))
+
     def position(self, subgroup: Index, lane: Index, register: int, element: Index) -> tuple[Index, ...]:
         numbers = {
             Level.SUBGROUP: subgroup,

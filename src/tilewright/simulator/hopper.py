@@ -102,3 +102,9 @@ def accumulator_elements(product: Array) -> Array:
     """From a warp's 16 rows of results to each lane's registers."""
     lane, register = np.arange(32)[:, None], np.arange(product.shape[1] // 2)
     return np.asarray(product[lane // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (lane % 4) + register % 2])
+
+
+def left_operand(registers: Sequence[Array]) -> Array:
+    """From each lane's four pairs to a warp's 16 rows by 16 of depth."""
+    row, depth = np.arange(16)[:, None], np.arange(_DEPTH)
+    return np.asarray(np.stack(registers)[depth // 8 * 2 + row // 8, row % 8 * 4 + depth % 8 // 2, depth % 2])

@@ -18,7 +18,14 @@ from tilewright.simulator.subgroup import Subgroup
 from tilewright.thread.ir import Address, Intrinsic, Value
 
 # They change speed or register allocation. Kernels run one after another here, so dependent launch is among them.
-_WITHOUT_EFFECT = {"set_registers", "start_dependents", "await_dependencies", "prefetch_map", "barrier_init_fence"}
+_WITHOUT_EFFECT = {
+    "hold_order",
+    "set_registers",
+    "start_dependents",
+    "await_dependencies",
+    "prefetch_map",
+    "barrier_init_fence",
+}
 _WARPS_IN_A_GROUP, _ROWS_OF_A_WARP = 4, 16
 
 
@@ -33,7 +40,8 @@ class Intrinsics:
             subgroup.memory,
         )
         self._stores: list[Callable[[], None]] = []
-        self._products: list[list[Callable[[], None]]] = [[]]  # committed groups, and last the open one
+        # The committed groups, and last the open one. Each product has the registers that it holds.
+        self._products: list[list[tuple[Callable[[], None], tuple[Value, ...]]]] = [[]]
         self._has_fenced = False
 
     def run(self) -> Waits:
@@ -140,16 +148,24 @@ class Intrinsics:
         while len(self._stores) > pending:
             self._stores.pop(0)()
 
-    def mma_fence(self, results: tuple[Value, ...]) -> None:
+    def mma_fence(self, results: tuple[Value, ...] = ()) -> None:
         self._has_fenced = True
 
-    def mma(
+    def mma(self, *low_words: Index, **attributes: Any) -> None:
+        self._multiply((), low_words, **attributes)
+
+    def mma_from_registers(self, *operands: Any, **attributes: Any) -> None:
+        self._multiply(operands[:-1], operands[-1:], **attributes)
+
+    def _multiply(
         self,
-        *low_words: Index,
-        high_words: tuple[int, int],
-        transposed: tuple[bool, bool],
+        held: tuple[Value, ...],
+        low_words: tuple[Index, ...],
+        high_words: tuple[int, ...],
+        transposed: tuple[bool, ...],
         columns: int,
         dtype: DType,
+        accumulates: bool,
         results: tuple[Value, ...],
     ) -> None:
         subgroup = self.subgroup
@@ -157,31 +173,32 @@ class Intrinsics:
         if not self._has_fenced:
             raise SimulationError("race: the matrix unit takes accumulators without a fence")
         rows = subgroup.number % _WARPS_IN_A_GROUP * _ROWS_OF_A_WARP + np.arange(_ROWS_OF_A_WARP)
+        sides = (rows, np.arange(columns))[bool(held) :]
         addresses = [
             hopper.operand_addresses(high << 32 | subgroup.uniform(low), free, flag)
-            for low, high, free, flag in zip(low_words, high_words, (rows, np.arange(columns)), transposed, strict=True)
+            for low, high, free, flag in zip(low_words, high_words, sides, transposed, strict=True)
         ]
         for operand in addresses:
             self.memory.begin_read(operand, dtype.bytes, self.clock)
-        subgroup.in_flight.update(results)
+        registers = [subgroup.full(subgroup.read(value), value.width) for value in held]
+        subgroup.in_flight.update((*results, *held))
 
         def complete() -> None:
-            left, right = (self.memory.end_read(operand, dtype, self.clock).astype(np.float32) for operand in addresses)
+            operands = [hopper.left_operand(registers)] if held else []
+            operands += (self.memory.end_read(operand, dtype, self.clock) for operand in addresses)
             with np.errstate(all="ignore"):
-                for value, part in zip(
-                    results, np.hsplit(hopper.accumulator_elements(left @ right.T), len(results)), strict=True
-                ):
-                    subgroup.values[value] = subgroup.values[value] + part
+                product = hopper.accumulator_elements(operands[0].astype(np.float32) @ operands[1].astype(np.float32).T)
+                for value, part in zip(results, np.hsplit(product, len(results)), strict=True):
+                    subgroup.values[value] = subgroup.values[value] + part if accumulates else part
 
-        self._products[-1].append(complete)
+        self._products[-1].append((complete, (*results, *held)))
 
     def mma_commit(self) -> None:
         self._products.append([])
 
     def mma_wait(self, pending: int, results: tuple[Value, ...] = ()) -> None:
         while len(self._products) > pending + 1:
-            for complete in self._products.pop(0):
+            for complete, _ in self._products.pop(0):
                 complete()
-        if not any(self._products):
-            self.subgroup.in_flight.clear()
-            self._has_fenced = False
+        self.subgroup.in_flight = {value for group in self._products for _, values in group for value in values}
+        self._has_fenced = self._has_fenced and any(self._products)

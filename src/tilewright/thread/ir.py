@@ -153,8 +153,10 @@ INTRINSICS = {
     "bulk_load": "TensorMap Address Address Index ...",
     "bulk_store": "TensorMap Address Index ...",
     "bulk_store_wait": "",
+    "hold_order": "",  # keeps the assembler from moving a wait up, past work that should overlap what it waits for
     "mma_fence": "",
     "mma": "Index Index",
+    "mma_from_registers": "Value Value Value Value Index",
     "mma_commit": "",
     "mma_wait": "",
 }

@@ -13,13 +13,11 @@ and parks their sums in scratch.
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable
 
 from tilewright.buffers import Buffer, Space
-from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.registers import plan_registers
 from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
@@ -29,10 +27,10 @@ from tilewright.indexing.expression import ZERO, Index, as_index, ceil_divide, v
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound
 from tilewright.tile import grid
+from tilewright.tile.epilogue import Placement
 from tilewright.tile.ir import (
     Assign,
     Block,
-    Box,
     Drain,
     Fill,
     Fragment,
@@ -41,11 +39,11 @@ from tilewright.tile.ir import (
     Mma,
     Ring,
     Role,
-    StagedStore,
     Statement,
     Store,
     Workgroup,
 )
+from tilewright.tile.roles import producer_and_consumers
 from tilewright.tile.staging import Stage
 
 _FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
@@ -90,20 +88,9 @@ class _Generator:
             *(self._in_turn() if self.target.is_cpu else self._side_by_side()),
         )
         body = grid.over_tiles(self.tile_loops, self.number, body, cluster)
-        if self.target.is_cpu:
-            roles: tuple[Role, ...] = (Role("all", 1, body),)
-        else:
-            *_, producer, consumer = plan_registers(self.schedule)
-            is_uneven = producer != consumer
-            roles = (
-                Role("producer", PRODUCER_SUBGROUPS, _part(body, fills=True), producer if is_uneven else None),
-                Role(
-                    "consumer",
-                    self.schedule.consumer_subgroups,
-                    _part(body, fills=False),
-                    consumer if is_uneven else None,
-                ),
-            )
+        roles: tuple[Role, ...] = (Role("all", 1, body),)
+        if not self.target.is_cpu:
+            roles = producer_and_consumers(body, self.schedule.consumer_subgroups, plan_registers(self.schedule))
         extents = tuple(run.extent for run in self.schedule.runs)
         return Workgroup(
             self.schedule.dispatch.parameters,
@@ -124,8 +111,12 @@ class _Generator:
         self.staged += (stage.buffer for stage in stages if not self.schedule.is_read_in_place(stage.staged))
         return stages
 
+    @staticmethod
+    def _drain(ring: Ring, body: Block) -> Drain:
+        return Drain(ring, body, runs_on=isinstance(body[0], Mma))
+
     def _reduction_loop(self, fill: Block, drain: Block) -> Loop:
-        body, split = (Fill(self.left_ring, fill), Drain(self.left_ring, drain)), self.schedule.dispatch.split
+        body, split = (Fill(self.left_ring, fill), self._drain(self.left_ring, drain)), self.schedule.dispatch.split
         if split and not self.target.is_cpu:  # shares that advance together find each other's halos and pages in cache
             return Loop(self.step, self.step.extent, body, split, split.extent)
         return Loop(self.step, self.last_step, body, self.first_step)
@@ -142,7 +133,7 @@ class _Generator:
         if self.left_ring is self.ring:
             products = self._reduction_loop((*left.fill(), *fill_right), (drain,))
         else:
-            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), Drain(self.ring, (drain,))))
+            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, (drain,))))
             products = self._reduction_loop(left.fill(), (taps,))
 
         ring = Ring("epilogue", self.config.epilogue_stages)
@@ -208,35 +199,10 @@ class _Generator:
             corner + first + at % at.extent
             for corner, first, at in zip(self.corner, start, layout.coordinates, strict=True)
         )
-        values = self.rows.values(row) | self.columns.values(column)
-        # A CPU's loops stop at the last row.
-        bounds = (() if self.target.is_cpu else self.rows.bounds(row)) + self.columns.bounds(column)
-
-        def place(node: Scalar) -> Scalar:
-            if node in known:
-                return known[node]
-            if isinstance(node, scalar.Load | scalar.Check):
-                # A bias needs no row bound, and without one a lane loads it once for all its rows.
-                needed = tuple(bound for bound in bounds if self._concerns(node, bound, row))
-                return scalar.restrict(node.rebuild(place, values), needed)
-            return node.rebuild(place, values)
-
-        place = functools.cache(place)
-        results = self.schedule.dispatch.results
-        stores = [Store(layout, x.buffer, x.offset.substitute(values), bounds, place(x.value)) for x in results]
-        if not (piece := self.schedule.result_piece):
-            return tuple(stores)
-        dtype, slots = piece.value.dtype, self.config.store_stages
-        size = piece.bytes // dtype.bytes * slots * self.schedule.consumer_subgroups
-        self.staged.append(buffer := Buffer("result_pieces", dtype, as_index(size), Space.STAGED))
-        box = None
-        if copy := piece.copy:
-            box = Box(copy.tensor_map, tuple(index.substitute(copy.at(row, column)) for index in copy.coordinates))
-        return (StagedStore(stores[0], buffer, piece.layout, slots, box),)
-
-    def _concerns(self, node: Scalar, bound: Bound, row: Index) -> bool:
-        is_about_rows = bound in self.rows.bounds(row)
-        return not is_about_rows or not node.symbols.isdisjoint(self.rows.loops)
+        placement = Placement((self.rows, self.columns), (row, column), known, may_overhang=not self.target.is_cpu)
+        results = zip(self.schedule.dispatch.results, self.schedule.result_pieces, strict=True)
+        slots = self.config.store_stages * self.schedule.consumer_subgroups
+        return tuple(placement.store(layout, result, piece, slots, self.staged) for result, piece in results)
 
 
 def _never_has(extent: Index, tallest: int, rows: int) -> bool:
@@ -257,18 +223,3 @@ def _multiply_add(accumulator: Fragment, left: Reader, right: Reader, depth: Ind
             "fma", scalar.cast(left(row, k), total.dtype), scalar.cast(right(column, k), total.dtype), total
         )
     return Loop(block, depth // unroll, (Assign(accumulator, total),))
-
-
-def _part(block: Block, fills: bool) -> Block:
-    """The same loops, with only the statements that fill rings, or only the others."""
-    kept: list[Statement] = []
-    for statement in block:
-        if isinstance(statement, Loop):
-            body = _part(statement.body, fills)
-            kept += [dataclasses.replace(statement, body=body)] if body else []
-        elif isinstance(statement, Drain):
-            body = _part(statement.body, fills)
-            kept += body if fills else [Drain(statement.ring, body)]
-        elif isinstance(statement, Let) or isinstance(statement, Fill) == fills:
-            kept.append(statement)
-    return tuple(kept)

@@ -1,9 +1,9 @@
 """Tile IR: the program of one workgroup.
 
-    statement = Loop | Let                            control
-              | Assign | Combine | Mma | Store        work on a tile held in registers
-              | BulkLoad | StagedStore                copies through staged memory
-              | Fill | Drain                          the writing and the reading of a ring's next slot
+    statement = Loop | Let | When | InTurn                 control
+              | Assign | Fold | Combine | Mma | Store      work on a tile held in registers
+              | BulkLoad | StagedStore                     copies through staged memory
+              | Fill | Drain                               the writing and the reading of a ring's next slot
 
 A statement over a tile gives one scalar expression in the coordinates of its layout. Nothing here names a lane or
 a barrier: `distribute` derives the first from layouts, and the second from rings and roles.
@@ -12,7 +12,7 @@ a barrier: `distribute` derives the first from layouts, and the second from ring
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -40,6 +40,14 @@ class Fragment(Scalar):
         return self.name
 
 
+class RowFragment(Fragment):
+    """In a layout without columns. As an expression over any tile with those rows, the lane's value for the row."""
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(self.layout.coordinates[:1])
+
+
 @dataclass(frozen=True)
 class View:
     """A matrix in staged memory. The element at `coordinates` is at `place`, as (major, minor), in the layout."""
@@ -53,6 +61,9 @@ class View:
 
     def at(self, first: Index, second: Index) -> list[Index]:
         return [index.substitute(dict(zip(self.coordinates, (first, second), strict=True))) for index in self.place]
+
+    def transposed(self) -> View:
+        return replace(self, minor_axis=1 - self.minor_axis, coordinates=self.coordinates[::-1])
 
 
 @dataclass(frozen=True)
@@ -84,9 +95,34 @@ class Let:
 
 
 @dataclass(frozen=True)
+class When:
+    """The bounds must be the same for all lanes."""
+
+    bounds: Bounds
+    body: Block
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """The role's teams run the body one after another, so that one computes while another has the matrix unit."""
+
+    teams: int
+    body: Block
+
+
+@dataclass(frozen=True)
 class Assign:
     fragment: Fragment
     value: Scalar
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Each lane combines its elements of a row of `tile` into its value for that row."""
+
+    fragment: RowFragment
+    combiner: str
+    tile: Fragment
 
 
 @dataclass(frozen=True)
@@ -100,12 +136,13 @@ class Combine:
 
 @dataclass(frozen=True)
 class Mma:
-    """`accumulator += left @ right.T` by the matrix instruction. It may run on until its loop ends."""
+    """`accumulator += left @ right.T` by the matrix instruction, which runs on behind the statements that follow."""
 
     accumulator: Fragment
-    left: View
+    left: View | Fragment
     right: View
     depth: int
+    accumulates: bool = True  # or else it overwrites
 
 
 @dataclass(frozen=True)
@@ -161,9 +198,11 @@ class Fill:
 class Drain:
     ring: Ring
     body: Block
+    runs_on: bool = False  # its products may still run in the next iteration, as nothing else in the loop needs them
 
 
-Statement: TypeAlias = Loop | Let | Assign | Combine | Mma | Store | BulkLoad | StagedStore | Fill | Drain
+Nested: TypeAlias = Loop | When | InTurn | Fill | Drain
+Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | StagedStore
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -192,5 +231,5 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, nested ones too."""
     for statement in block:
         yield statement
-        if isinstance(statement, Loop | Fill | Drain):
+        if isinstance(statement, Nested):
             yield from statements(statement.body)

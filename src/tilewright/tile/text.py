@@ -22,7 +22,7 @@ def format_workgroup(workgroup: Workgroup) -> str:
 def _lines(block: Block, indent: str) -> Iterator[str]:
     for statement in block:
         yield indent + _heading(statement)
-        if isinstance(statement, ir.Loop | ir.Fill | ir.Drain):
+        if isinstance(statement, ir.Nested):
             yield from _lines(statement.body, indent + "  ")
 
 
@@ -32,14 +32,20 @@ def _heading(statement: ir.Statement) -> str:
             return f"for {statement.variable} in range({statement.start}, {statement.stop}, {statement.step}):"
         case ir.Let():
             return f"let {statement.variable} = {statement.value}"
+        case ir.When(bounds):
+            return f"when {list(bounds)}:"
+        case ir.InTurn(teams):
+            return f"each of {teams} teams in turn:"
+        case ir.Fold(fragment, combiner, tile):
+            return f"fold {tile} into {fragment} by {combiner}"
         case ir.Assign(fragment, value):
             return f"{fragment} {fragment.layout} = {format_scalar(value)}"
         case ir.Combine():
             running = f", running into {', '.join(map(str, statement.running))}" if statement.running else ""
             return f"combine {', '.join(map(str, statement.fragments))} by {statement.combiner}{running}"
-        case ir.Mma(accumulator, left, right, depth):
-            operands = ", ".join(f"{view.buffer.name}[{view.start}:]" for view in (left, right))
-            return f"{accumulator} += mma({operands}, depth {depth})"
+        case ir.Mma(accumulator, left, right, depth, accumulates):
+            operands = (f"{x.buffer.name}[{x.start}:]" if isinstance(x, ir.View) else str(x) for x in (left, right))
+            return f"{accumulator} {'+' * accumulates}= mma({', '.join(operands)}, depth {depth})"
         case ir.Store(layout, buffer, offset, bounds, value, lookups, combiner):
             destination = format_scalar(scalar.Load(buffer, IndexMap((offset,), bounds), lookups))
             return f"{destination} {layout} {combiner or ''}= {format_scalar(value)}"
@@ -75,13 +81,17 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 _verify_block(workgroup, statement.body, scope | {statement.variable}, assigned)
             case ir.Fill() | ir.Drain():
                 _verify_block(workgroup, statement.body, scope | {statement.ring.slot}, assigned)
+            case ir.When() | ir.InTurn():
+                _verify_block(workgroup, statement.body, scope, assigned)
+            case ir.Mma(fragment, accumulates=False):
+                assigned.add(fragment)
             case ir.Let():
                 verify_indices(statement.value)
                 scope.add(statement.variable)
             case ir.Combine(fragments, running=running):
                 verify_that(assigned.issuperset(fragments), f"{fragments} are used before they are assigned")
                 assigned.update(running)
-            case ir.Mma(fragment):
+            case ir.Fold(fragment) | ir.Mma(fragment):
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
@@ -96,8 +106,9 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                         not isinstance(node, scalar.Load) or node.source in buffers, "an undeclared buffer is read"
                     )
                     if isinstance(node, Fragment):
+                        wanted = layout.without_columns() if isinstance(node, ir.RowFragment) else layout
                         verify_that(
-                            node in assigned and node.layout == layout, f"{node} is unassigned, or in another layout"
+                            node in assigned and node.layout == wanted, f"{node} is unassigned, or in another layout"
                         )
                 if isinstance(statement, ir.Assign):
                     assigned.add(statement.fragment)

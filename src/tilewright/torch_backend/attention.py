@@ -1,18 +1,18 @@
-"""Has PyTorch trace attention as matmul, softmax and matmul."""
+"""Has PyTorch trace attention as one operator."""
 
 import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch.fx import GraphModule
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright.errors import Error
+from tilewright.frontends.torch.attention import whole_attention
 from tilewright.frontends.torch.metadata import inverse_order, storage_order
 
 
 @contextlib.contextmanager
-def attention_as_matmuls(module: GraphModule) -> Iterator[None]:
+def attention_kept_whole(module: GraphModule) -> Iterator[None]:
     """The result keeps the strides that PyTorch's fused kernels give it, since a later `view` may rely on them."""
     for node in module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention):
         with contextlib.suppress(Error), module.graph.inserting_before(node.next):
@@ -21,7 +21,7 @@ def attention_as_matmuls(module: GraphModule) -> Iterator[None]:
             for user in users:
                 user.replace_input_with(node, stored)
     module.recompile()
-    with sdpa_kernel(SDPBackend.MATH):
+    with whole_attention():
         yield
 
 

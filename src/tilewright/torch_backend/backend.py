@@ -16,7 +16,7 @@ from tilewright.frontends.torch.decompositions import decompositions
 from tilewright.frontends.torch.metadata import example_of
 from tilewright.frontends.torch.sampling import SAMPLERS
 from tilewright.frontends.torch.seeds import merge_seeds
-from tilewright.torch_backend.attention import attention_as_matmuls
+from tilewright.torch_backend.attention import attention_kept_whole
 from tilewright.torch_backend.collector import collector_paused
 from tilewright.torch_backend.foreach import foreach_decompositions
 from tilewright.torch_backend.partition import Partition
@@ -58,7 +58,7 @@ def compile_module(
         decompositions=decompositions() | foreach_decompositions() | SAMPLERS,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
-    with attention_as_matmuls(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with attention_kept_whole(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
         compiled: Callable[..., Any] = backend(module, example_inputs)
     if refusals:
         listing = "".join(f"\n  {name}: {reason}" for name, reason in sorted(refusals.items()))

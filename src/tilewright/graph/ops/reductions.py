@@ -10,6 +10,7 @@ from tilewright.graph.ops.elementwise import arithmetic, cast, is_nan, log_one_p
 from tilewright.graph.ops.views import At, reshape, with_axis
 from tilewright.graph.scalar import Reduce, Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
+from tilewright.graph.softmax import Part, Softmax
 from tilewright.indexing.expression import ONE, ZERO, Symbol, product
 
 
@@ -69,7 +70,8 @@ def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor
     if logarithm:
         return cast(arithmetic(Scalar.__sub__, shifted, _log_of_total(shifted, weights, axes)), x.dtype)
     total = _reduce_wide("add", weights, axes)
-    return cast(arithmetic(lambda weight, total: weight * (1 / total), weights, total), x.dtype)
+    result = arithmetic(lambda weight, total: weight * (1 / total), weights, total)
+    return cast(Softmax(result, Part.WEIGHTS, x, *axes) if len(axes) == 1 else result, x.dtype)
 
 
 def _log_of_total(shifted: Tensor, weights: Tensor, axes: Collection[int]) -> Tensor:
