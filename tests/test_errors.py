@@ -116,7 +116,7 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: [y := b.Neg(x, name="y"), y], ["'y'", "twice", "Identity"]),
         (MATRIX, _long_shape_chain, ["(Reshape)", "too long a chain"]),
         (MATRIX[:0], lambda b, x: b.ArgMax(x), ["(ArgMax)", "empty"]),
-        (MATRIX.astype(np.float64), lambda b, x: b.Exp(x), ["(Exp)", "float64", "cast to float32"]),
+        (MATRIX.astype(np.int32), lambda b, x: b.Exp(x), ["(Exp)", "int32", "cast to float32"]),
         (MATRIX > 0, lambda b, x: b.Add(x, x), ["(Add)", "bool"]),
         (MATRIX > 0, lambda b, x: b.ReduceSum(x), ["(ReduceSum)", "bool"]),
         (WHOLE, lambda b, x: b.Sqrt(x), ["(Sqrt)", "int64", "cast to float32"]),
