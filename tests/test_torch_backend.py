@@ -91,6 +91,19 @@ def test_mutated_inputs_that_overlap():
     assert_close(run(strict(function), old.clone(), shared.clone()), run(function, old, shared))
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_inputs_may_overlap_otherwise_than_when_they_were_traced(first):
+    def function(written, read):
+        written.add_(1)
+        return read * 2
+
+    compiled = strict(function)
+    for starts in [(0, 5), (0, 3), (2, 1), (5, 0)][first:]:
+        ours, theirs = (shared := normal(10)), shared.clone()
+        results = [f(*(x[n : n + 5] for n in starts)) for f, x in [(compiled, ours), (function, theirs)]]
+        assert_close((results[0], ours), (results[1], theirs))
+
+
 def test_parameters_may_change_between_calls(programs):  # noqa: F811
     layer, x = nn.Linear(6, 5).to(DEVICE), normal(3, 6)
     compiled = strict(layer)

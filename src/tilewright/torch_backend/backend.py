@@ -19,6 +19,7 @@ from tilewright.frontends.torch.seeds import merge_seeds
 from tilewright.torch_backend.attention import attention_kept_whole
 from tilewright.torch_backend.collector import collector_paused
 from tilewright.torch_backend.foreach import foreach_decompositions
+from tilewright.torch_backend.overlap import guard_overlaps
 from tilewright.torch_backend.partition import Partition
 from tilewright.torch_backend.region import Parameters
 
@@ -39,6 +40,7 @@ def compile_module(
         return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
     strict, freeze = bool(options.get("strict")), bool(options.get("freeze"))
     refusals: dict[str, str] = {}
+    are_written: list[bool] = []
     prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
 
     def compile_aten(graph: GraphModule, parameters: Parameters, is_backward: bool = False) -> Any:
@@ -48,10 +50,19 @@ def compile_module(
         forward._boxed_call = True  # type: ignore[attr-defined]
         return forward
 
+    def compile_forward(graph: GraphModule, may_freeze: bool) -> Any:
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        are_written.extend(x.mutates_data for x in metadata.input_info)
+        inputs = graph.graph.find_nodes(op="placeholder")
+        fixed = {inputs[n]: n for n in metadata.static_input_indices if _has_fixed_layout(example_of(inputs[n]))}
+        return compile_aten(
+            graph, Parameters(fixed, {x for x, n in fixed.items() if may_freeze and not are_written[n]})
+        )
+
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: compile_aten(graph, _parameters(graph, freeze=False)),
+        fw_compiler=lambda graph, _: compile_forward(graph, may_freeze=False),
         bw_compiler=lambda graph, _: compile_aten(graph, Parameters((), ()), is_backward=True),
-        inference_compiler=lambda graph, _: compile_aten(merge_seeds(graph), _parameters(graph, freeze)),
+        inference_compiler=lambda graph, _: compile_forward(merge_seeds(graph), freeze),
         partition_fn=lambda joint, *rest, **named: min_cut_rematerialization_partition(
             merge_seeds(joint), *rest, **named
         ),
@@ -65,7 +76,8 @@ def compile_module(
         if strict:
             return _failing(f"these ops cannot be compiled; without the strict option they run in PyTorch:{listing}")
         warnings.warn(f"Tilewright cannot compile these ops, so they run in PyTorch:{listing}", stacklevel=2)
-    return compiled
+    compile_anew = functools.partial(torch.compile, backend=compile_module, options=options, fullgraph=True)
+    return guard_overlaps(module, example_inputs, are_written, compiled, compile_anew)
 
 
 def _failing(message: str) -> Callable[..., Any]:
@@ -75,14 +87,6 @@ def _failing(message: str) -> Callable[..., Any]:
         raise Error(message)
 
     return fail
-
-
-def _parameters(graph: GraphModule, freeze: bool) -> Parameters:
-    """The parameters and buffers that have fixed sizes and strides. Those that the graph only reads may be frozen."""
-    metadata, inputs = torch._guards.TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
-    fixed = [position for position in metadata.static_input_indices if _has_fixed_layout(example_of(inputs[position]))]
-    frozen = [position for position in fixed if freeze and not metadata.input_info[position].mutates_data]
-    return Parameters(*({inputs[position] for position in positions} for positions in (fixed, frozen)))
 
 
 def _has_fixed_layout(example: Any) -> bool:

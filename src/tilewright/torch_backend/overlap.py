@@ -1,0 +1,66 @@
+"""Keeps a graph that writes to an argument right when its arguments overlap in another way than when it was traced.
+
+AOTAutograd builds the overlaps that it saw into the graph, and no guard checks them. So a call with other overlaps
+gets a compile of its own.
+"""
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._dynamo.utils import get_static_address_type
+from torch.fx import GraphModule
+
+_MOST_PATTERNS = 8
+Function = Callable[..., Any]
+
+
+def guard_overlaps(
+    module: GraphModule,
+    examples: Sequence[Any],
+    are_written: Sequence[bool],
+    compiled: Function,
+    compile_anew: Function,
+) -> Function:
+    """`are_written` is for AOTAutograd's inputs, which are not the module's if it merged some or took them apart.
+
+    Parameters and buffers are not watched, as there are too many to look at in each call.
+    """
+    watched = [n for n, x in enumerate(examples) if _is_plain(x) and not get_static_address_type(x)]
+    written = {n for n in watched if (are_written[n] if len(are_written) == len(examples) else any(are_written))}
+    if len(watched) < 2 or not written:
+        return compiled
+    expected = _overlaps(examples, watched, written)
+
+    @functools.lru_cache(_MOST_PATTERNS)
+    def for_pattern(_: object) -> Any:
+        return compile_anew(GraphModule(module, copy.deepcopy(module.graph)).forward)
+
+    def call(*arguments: Any) -> Any:
+        pattern = _overlaps(arguments, watched, written)
+        return (compiled if pattern == expected else for_pattern(pattern))(*arguments)
+
+    return call
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
+
+
+def _overlaps(arguments: Sequence[Any], watched: list[int], written: set[int]) -> tuple[Any, ...]:
+    """Where each argument lies that shares elements with another, in a storage that is written."""
+    by_storage = defaultdict(list)
+    for position in watched:
+        by_storage[arguments[position].untyped_storage().data_ptr()].append(position)
+    places = []
+    for group in by_storage.values():
+        if len(group) > 1 and not written.isdisjoint(group):
+            tensors = [arguments[position] for position in group]
+            for n in sorted(compute_overlapping_tensors(tensors, symbolic=False)):
+                x = tensors[n]
+                places.append((group[0], group[n], x.storage_offset(), x.shape, x.untyped_storage().nbytes()))
+    return tuple(places)
