@@ -15,7 +15,19 @@ def _divide(left: Array, right: Array) -> Any:
 
 
 def _fused_multiply_add(left: Array, right: Array, addend: Array) -> Any:
-    return left.astype(np.float64) * right + addend
+    plain = left.astype(np.float64) * right + addend
+    if left.dtype != np.float64:
+        return plain
+    # No type is wider, so the errors of the product (Dekker) and of the sum (Knuth) are found and added.
+    (x, x_exponent), (y, y_exponent) = np.frexp(left), np.frexp(right)
+    x_high, y_high = (np.rint(factor * 2**26) / 2**26 for factor in (x, y))
+    x_low, y_low = x - x_high, y - y_high
+    error = x_high * y_high - x * y + x_high * y_low + x_low * y_high + x_low * y_low
+    scale = np.maximum(x_exponent + y_exponent, np.frexp(addend)[1])
+    product, error = (np.ldexp(part, x_exponent + y_exponent - scale) for part in (x * y, error))
+    total = product + (other := np.ldexp(addend, -scale))
+    error += (product - (total - (total - product))) + (other - (total - product))
+    return np.where(np.isfinite(error) & (x * y != 0) & (addend != 0), np.ldexp(total + error, scale), plain)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -3,15 +3,10 @@
 `owner` names the op in the error that an integer division by zero raises.
 """
 
-import math
+import numpy as np
 
-from tilewright.dtypes import DType
-from tilewright.errors import Error
 from tilewright.graph.ops.elementwise import divide, truncate, with_sign_of
 from tilewright.graph.scalar import Scalar, apply, cast, select
-
-_STEP_BITS = 28  # a quotient this long times a float32 is exact in float64
-_FLOAT32_RANGE_BITS = 277
 
 
 def truncated_quotient(left: Scalar, right: Scalar, owner: str) -> Scalar:
@@ -22,14 +17,12 @@ def truncated_remainder(left: Scalar, right: Scalar, owner: str) -> Scalar:
     """Has the sign of `left`. It is exact for floats too, by long division."""
     if not left.dtype.is_float:
         return left - divide(left, right, owner) * right
-    if left.dtype is DType.FLOAT64:
-        raise Error("a remainder of float64 is not supported; cast to float32 first")
-    rest, divisor = (cast(apply("abs", x), DType.FLOAT64) for x in (left, right))
-    for shift in reversed(range(0, _FLOAT32_RANGE_BITS, _STEP_BITS)):
-        multiple = divisor * 2.0**shift
-        rest = rest - apply("floor", rest / multiple) * multiple
-    is_smaller = (apply("abs", left) < math.inf) & divisor.equals(math.inf)
-    return select(is_smaller, left, with_sign_of(cast(rest, left.dtype), left))
+    limits = np.finfo(left.dtype.numpy)
+    rest, divisor = apply("abs", left), apply("abs", right)
+    for shift in reversed(range(0, limits.maxexp - limits.minexp + limits.nmant, limits.nmant - 1)):
+        multiple = divisor * 2.0 ** (shift // 3) * 2.0 ** (shift // 3) * 2.0 ** (shift - shift // 3 * 2)
+        rest = select(apply("abs", rest) < multiple, rest, apply("fma", apply("round", rest / multiple), -multiple, rest))
+    return with_sign_of(select(rest < 0, rest + divisor, rest), left)
 
 
 def _was_rounded_up(remainder: Scalar, right: Scalar) -> Scalar:

@@ -13,7 +13,7 @@ from tilewright.graph.ops.views import At, broadcast_indices, broadcast_shape
 from tilewright.graph.scalar import Apply, Literal, Scalar, apply, select
 
 _LARGEST_MULTIPLIED_POWER = 8
-_OF_FLOATS = frozenset({"sqrt", "floor", "ceil", "round"})
+_OF_FLOATS = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round"}
 _OF_BITS = frozenset({"and", "or", "xor"})
 _OF_NUMBERS = frozenset({"add", "subtract", "multiply", "divide", "negate", "abs"})
 
@@ -42,9 +42,7 @@ def arithmetic(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
 
 
 def require_operation(operation: str, dtype: DType) -> None:
-    if operation in TRANSCENDENTAL:
-        is_defined = dtype is DType.FLOAT32
-    elif operation in _OF_FLOATS:
+    if operation in _OF_FLOATS:
         is_defined = dtype.is_float
     elif operation in _OF_BITS:
         is_defined = not dtype.is_float
@@ -92,7 +90,31 @@ def divide(left: Scalar, right: Scalar, owner: str) -> Scalar:
 def power(base: Scalar, exponent: Scalar) -> Scalar:
     if isinstance(exponent, Literal) and float(exponent.value) in range(1, _LARGEST_MULTIPLIED_POWER + 1):
         return functools.reduce(Scalar.__mul__, [base] * int(exponent.value))
-    return apply("power", base, exponent)
+    return apply("power", base, exponent) if base.dtype.is_float else _integer_power(base, exponent)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """It wraps as products do. A negative power is truncated, so only those of 1 and -1 are not zero."""
+    result, square = select(exponent < 0, scalar.cast(apply("abs", base).equals(1), base.dtype), 1), base
+    for bit in range(8 * base.dtype.bytes - base.dtype.is_signed):
+        is_clear = apply("and", apply("shift_right", exponent, bit), 1).equals(0)
+        result, square = select(is_clear, result, result * square), square * square
+    return result
+
+
+def _is_shift_count(count: Scalar) -> Scalar:
+    return ~(count < 0) & (count < 8 * count.dtype.bytes)
+
+
+def shift_left(x: Scalar, count: Scalar) -> Scalar:
+    """A negative count, or one beyond the width, shifts all bits out."""
+    return select(_is_shift_count(count), apply("shift_left", x, select(_is_shift_count(count), count, 0)), 0)
+
+
+def shift_right(x: Scalar, count: Scalar) -> Scalar:
+    """A signed type shifts in copies of its sign. A negative count, or one beyond the width, shifts all bits out."""
+    shifted = apply("shift_right", x, select(_is_shift_count(count), count, 8 * x.dtype.bytes - 1))
+    return shifted if x.dtype.is_signed else select(_is_shift_count(count), shifted, 0)
 
 
 def relu(x: Scalar) -> Scalar:

@@ -6,7 +6,7 @@ from tilewright.graph.ops import elementwise
 from tilewright.graph.ops.elementwise import has_sign_bit, with_sign_of
 from tilewright.graph.scalar import Scalar, apply, select
 
-_LARGE = 2.0**16  # beyond this, adding 1 to the square changes nothing
+_LARGE = 2.0**28  # beyond this, adding 1 to the square changes nothing
 
 
 def log_one_plus(x: Scalar) -> Scalar:
