@@ -41,6 +41,17 @@ def arithmetic(function: Callable[..., Scalar], *operands: Tensor) -> Tensor:
     return pointwise(widened, *operands)
 
 
+def in_float64(function: Callable[..., Scalar]) -> Callable[..., Scalar]:
+    """For a function whose terms cancel. Its result has the type of its first scalar."""
+
+    def widened(*arguments: object, **options: object) -> Scalar:
+        dtype = next(x.dtype for x in arguments if isinstance(x, Scalar))
+        wide = (scalar.cast(x, DType.FLOAT64) if isinstance(x, Scalar) else x for x in arguments)
+        return scalar.cast(function(*wide, **options), dtype)
+
+    return widened
+
+
 def require_operation(operation: str, dtype: DType) -> None:
     if operation in _OF_FLOATS:
         is_defined = dtype.is_float

@@ -3,7 +3,7 @@
 import torch
 
 from tilewright.frontends.torch.call import TRANSLATORS, Translator
-from tilewright.frontends.torch.operators import indexing, layers, pointwise, reductions, shapes  # noqa: F401
+from tilewright.frontends.torch.operators import indexing, layers, pointwise, reductions, shapes, special  # noqa: F401
 
 
 def translator_of(target: object) -> Translator | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.frontends.torch.call import Call, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import adaptive, contractions, convolutions, reductions, views, windows
+from tilewright.graph.ops import adaptive, contractions, convolutions, grids, reductions, views, windows
 from tilewright.graph.ops.windows import Window
 from tilewright.indexing.expression import ONE, Index, as_index
 
@@ -136,6 +136,22 @@ def _adaptive_max_pool(call: Call) -> Sequence[Tensor]:
 @translates("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward")
 def _adaptive_max_pool_backward(call: Call) -> Tensor:
     return adaptive.max_pool_gradient(call.x, call["indices"], call.shape[-_spatial_rank(call) :])
+
+
+def _sampling(call: Call) -> grids.Sampling:
+    kernel = ("linear", "nearest", "cubic")[call["interpolation_mode"]]
+    return grids.Sampling(kernel, ("zeros", "border", "reflection")[call["padding_mode"]], call["align_corners"])
+
+
+@translates("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(call: Call) -> Tensor:
+    return grids.sample(call.x, call["grid"], _sampling(call), call.name)
+
+
+@translates("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def _grid_sample_backward(call: Call) -> list[Tensor]:
+    arguments = call.x, call["input"], call["grid"], _sampling(call), call.name
+    return [grids.image_gradient(*arguments), grids.grid_gradient(*arguments)]
 
 
 @translates("native_layer_norm")

@@ -42,6 +42,8 @@ _UNARY: dict[str, Callable[[Scalar], Scalar]] = {
     "tan": lambda x: apply("sin", x) / apply("cos", x),
 }
 _BINARY: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    **dict.fromkeys(["__lshift__", "bitwise_left_shift"], elementwise.shift_left),
+    **dict.fromkeys(["__rshift__", "bitwise_right_shift"], elementwise.shift_right),
     "atan2": special.angle,
     "bitwise_and": Scalar.__and__,
     "bitwise_or": Scalar.__or__,
