@@ -8,23 +8,25 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tilewright.frontends.torch.operators import translator_of
+from tilewright.frontends.torch.rules import RULES
 
 _BEYOND_THE_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training addmv
-    batch_norm_backward as_strided_copy dist grid_sampler_2d linalg_vector_norm narrow_copy native_batch_norm
-    native_group_norm permute_copy unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest2d
-    upsample_trilinear3d view_copy
+    _addmm_activation batch_norm_backward as_strided_copy dist ldexp linalg_vector_norm narrow_copy native_batch_norm
+    native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d
+    upsample_bilinear2d upsample_nearest2d upsample_trilinear3d view_copy
 """
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
-    return {target: rule for target, rule in {**core_aten_decompositions(), **more}.items() if not stays_whole(target)}
+    rules = {**core_aten_decompositions(), **more, **RULES}
+    return {target: rule for target, rule in rules.items() if not stays_whole(target)}
 
 
 def stays_whole(target: Any) -> bool:
-    """A random operator draws the numbers that it would in eager mode only if it is left alone."""
+    """Random operators are left to `sampling`, which only a caller that can draw seeds applies."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and "attention" not in str(target)
     return is_random or translator_of(target) is not None

@@ -1,6 +1,5 @@
 """Decomposes random operators into draws of bits, uniform numbers and normal numbers (see `seeds`)."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.frontends.torch.rules.table import Rule, checked, overload, widen
 from tilewright.frontends.torch.seeds import draw
 
-Rule = Callable[..., Any]
 SAMPLERS: dict[Any, Rule] = {}
-_aten = torch.ops.aten
 
 
 def _samples(*names: str) -> Callable[[Rule], Rule]:
@@ -25,7 +23,7 @@ def _samples(*names: str) -> Callable[[Rule], Rule]:
                 return NotImplemented
             return rule(*arguments, **keywords)
 
-        SAMPLERS.update({functools.reduce(getattr, name.split("."), _aten): decompose for name in names})
+        SAMPLERS.update(dict.fromkeys(map(overload, names), decompose))
         return rule
 
     return register
@@ -38,10 +36,10 @@ def _wide(distribution: str, x: Tensor) -> Tensor:
 
 def _like(x: Tensor, values: Tensor, **options: Any) -> Tensor:
     """With the type and the strides that eager mode gives."""
-    return _aten.copy(torch.empty_like(x, **options), values)
+    return torch.ops.aten.copy(torch.empty_like(x, **options), values)
 
 
-@_samples("uniform.default")
+@_samples("uniform")
 def _uniform(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
     torch._check(low <= high, lambda: f"the range from {low} to {high} is empty")
     if (low, high) == (0, 1):
@@ -50,7 +48,7 @@ def _uniform(x: Tensor, low: float = 0, high: float = 1) -> Tensor:
     return _like(x, torch.where(values == high, low, values))  # rounding may reach the open end
 
 
-@_samples("normal_functional.default")
+@_samples("normal_functional")
 def _normal(x: Tensor, mean: float | Tensor = 0, std: float | Tensor = 1) -> Tensor:
     if not isinstance(std, Tensor):
         torch._check(std >= 0, lambda: f"the standard deviation is {std}; it must not be negative")
@@ -78,26 +76,26 @@ def _integers(x: Tensor, *limits: int) -> Tensor:
     return _like(x, (bits & 2**63 - 1).fmod(high - low) + low)
 
 
-@_samples("randint.default", "randint.low")
+@_samples("randint", "randint.low")
 def _randint(*arguments: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     *limits, size = arguments
     return _integers(torch.empty(size, dtype=dtype or torch.int64, **options), *limits)
 
 
-@_samples("randperm.default")
+@_samples("randperm")
 def _permutation(count: int, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     result = torch.empty(count, dtype=dtype or torch.int64, **options)
     return _like(result, draw("bits", result.shape, torch.int64, result.device).argsort())
 
 
-@_samples("bernoulli.default", "bernoulli.p", "bernoulli.Tensor")
+@_samples("bernoulli", "bernoulli.p", "bernoulli.Tensor")
 def _bernoulli(x: Tensor, p: float | Tensor | None = None) -> Tensor:
     if isinstance(p, float):
         torch._check(0 <= p <= 1, lambda: f"the probability is {p}; it must be from 0 to 1")
     return _like(x, _wide("uniform", x) < (x if p is None else p))
 
 
-@_samples("native_dropout.default")
+@_samples("native_dropout")
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
@@ -105,12 +103,12 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * keep * (0 if p == 1 else 1 / (1 - p)), keep
 
 
-@_samples("rrelu_with_noise_functional.default")
+@_samples("rrelu_with_noise_functional")
 def _randomized_relu(
     x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
 ) -> tuple[Tensor, Tensor]:
     if not training:
-        return _aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+        return torch.ops.aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
     slopes = torch.where(x <= 0, _uniform(x, lower, upper), 1)
     return x * slopes, slopes
 
@@ -121,36 +119,49 @@ def _positive_uniform(x: Tensor) -> Tensor:
     return values.clamp(min=torch.finfo(values.dtype).eps / 4)
 
 
-@_samples("exponential.default")
+@_samples("exponential")
 def _exponential(x: Tensor, rate: float = 1) -> Tensor:
     torch._check(rate > 0, lambda: f"the rate is {rate}; it must be positive")
     return _like(x, _positive_uniform(x).log() / -rate)
 
 
-@_samples("geometric.default")
+@_samples("geometric")
 def _geometric(x: Tensor, p: float) -> Tensor:
     torch._check(0 < p < 1, lambda: f"the probability is {p}; it must lie between 0 and 1")
     return _like(x, (_positive_uniform(x).log() / math.log1p(-p)).ceil())
 
 
-@_samples("cauchy.default")
+@_samples("cauchy")
 def _cauchy(x: Tensor, median: float = 0, sigma: float = 1) -> Tensor:
     torch._check(sigma > 0, lambda: f"the scale is {sigma}; it must be positive")
     return _like(x, ((_wide("uniform", x) - 0.5) * math.pi).tan() * sigma + median)
 
 
-@_samples("log_normal.default")
+@_samples("log_normal")
 def _log_normal(x: Tensor, mean: float = 1, std: float = 2) -> Tensor:
     torch._check(std > 0, lambda: f"the standard deviation is {std}; it must be positive")
     return _like(x, (_wide("normal", x) * std + mean).exp())
+
+
+@_samples("multinomial")
+def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tensor:
+    weights = widen(weights)
+    is_valid = ((weights >= 0) & weights.isfinite()).all() & (weights.sum(-1) > 0).all()
+    weights = checked(weights, is_valid, "multinomial: the weights must be finite and not negative, and not all zero")
+    if count == 1 or not replacement:  # the first to finish of exponential races
+        speeds = weights / _exponential(weights)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
+    totals = weights.double().cumsum(-1)
+    shares = draw("uniform", [*weights.shape[:-1], count], totals.dtype, weights.device)
+    return torch.searchsorted(totals[..., :-1], shares * totals[..., -1:], right=True)
 
 
 def _filling(make: Rule, fill: Rule) -> Rule:
     return lambda model, *arguments, **options: fill(make(model, **options), *arguments)
 
 
-_samples("rand.default")(_filling(torch.empty, _uniform))
-_samples("randn.default")(_filling(torch.empty, _normal))
-_samples("rand_like.default")(_filling(torch.empty_like, _uniform))
-_samples("randn_like.default")(_filling(torch.empty_like, _normal))
-_samples("randint_like.default", "randint_like.low_dtype")(_filling(torch.empty_like, _integers))
+_samples("rand")(_filling(torch.empty, _uniform))
+_samples("randn")(_filling(torch.empty, _normal))
+_samples("rand_like")(_filling(torch.empty_like, _uniform))
+_samples("randn_like")(_filling(torch.empty_like, _normal))
+_samples("randint_like", "randint_like.low_dtype")(_filling(torch.empty_like, _integers))

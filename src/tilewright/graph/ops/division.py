@@ -21,7 +21,9 @@ def truncated_remainder(left: Scalar, right: Scalar, owner: str) -> Scalar:
     rest, divisor = apply("abs", left), apply("abs", right)
     for shift in reversed(range(0, limits.maxexp - limits.minexp + limits.nmant, limits.nmant - 1)):
         multiple = divisor * 2.0 ** (shift // 3) * 2.0 ** (shift // 3) * 2.0 ** (shift - shift // 3 * 2)
-        rest = select(apply("abs", rest) < multiple, rest, apply("fma", apply("round", rest / multiple), -multiple, rest))
+        rest = select(
+            apply("abs", rest) < multiple, rest, apply("fma", apply("round", rest / multiple), -multiple, rest)
+        )
     return with_sign_of(select(rest < 0, rest + divisor, rest), left)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import pairwise, views
+from tilewright.graph.ops import scatters, views
 from tilewright.graph.ops.elementwise import cast, widen
 from tilewright.graph.ops.polynomials import polynomial
 from tilewright.graph.ops.reductions import reduce
@@ -26,7 +26,12 @@ _A = -0.75  # of Keys's cubic kernel
 _KERNELS: dict[str, dict[int, list[float]]] = {
     "nearest": {0: [1]},
     "linear": {0: [1, -1], 1: [0, 1]},
-    "cubic": {-1: [0, _A, -2 * _A, _A], 0: [1, 0, -_A - 3, _A + 2], 1: [0, -_A, 2 * _A + 3, -_A - 2], 2: [0, 0, _A, -_A]},
+    "cubic": {
+        -1: [0, _A, -2 * _A, _A],
+        0: [1, 0, -_A - 3, _A + 2],
+        1: [0, -_A, 2 * _A + 3, -_A - 2],
+        2: [0, 0, _A, -_A],
+    },
 }
 
 
@@ -109,26 +114,21 @@ def grid_gradient(gradient: Tensor, x: Tensor, grid: Tensor, how: Sampling, owne
     return views.concatenate([along(axis) for axis in reversed(range(x.rank - 2))], grid.rank - 1)
 
 
-def image_gradient(gradient: Tensor, x: Tensor, grid: Tensor, how: Sampling, owner: str) -> Tensor:
-    """One scatter, whose updates have an axis of taps for each axis of the image."""
-    rank, points = x.rank - 2, grid.shape[:-1]
-    shape = [*[as_index(len(_KERNELS[how.kernel]))] * rank, *points]
+def image_gradient(gradient: Tensor, x: Tensor, grid: Tensor, how: Sampling) -> Tensor:
+    """One scatter, whose updates begin with an axis of taps for each axis of space."""
+    rank = x.rank - 2
 
-    def tap(at: At, axis: int) -> _Tap:
-        chosen, *others = how.taps(grid, at[rank : len(shape)], axis, x.shape[axis + 2])
-        for number, other in enumerate(others, 1):
-            is_other = scalar.index_value(at[axis]).equals(number)
-            chosen = _Tap(*(select(is_other, *pair) for pair in zip(other, chosen, strict=True)))
-        return chosen
+    def corner(at: At) -> Iterator[_Tap]:
+        for axis, extent in enumerate(x.shape[2:]):
+            chosen, *others = how.taps(grid, (at[rank], *at[rank + 2 :]), axis, extent)
+            for number, other in enumerate(others, 1):
+                is_other = scalar.index_value(at[axis]).equals(number)
+                chosen = _Tap(*(select(is_other, *pair) for pair in zip(other, chosen, strict=True)))
+            yield chosen
 
-    def update(at: At) -> Scalar:
-        value = widen(gradient.read([at[rank], at[-1], *at[rank + 1 : -1]]))
-        return _weighted(value, [tap(at, axis) for axis in range(rank)])
+    def place(at: At) -> list[Index | Scalar]:
+        return [*at[rank : rank + 2], *(select(tap.is_inside, tap.pixel, -1) for tap in corner(at))]
 
-    def pixels(axis: int) -> Tensor:
-        return compute(shape, lambda at: tap(at, axis).pixel)
-
-    images = compute(shape, lambda at: scalar.index_value(at[rank]))
-    coordinates = {0: images} | {axis + 2: pixels(axis) for axis in range(rank)}
-    zeros = views.full(x.shape, scalar.literal(0, x.dtype.computed))
-    return pairwise.put_coordinates("add", zeros, coordinates, compute([*shape, x.shape[1]], update), owner)
+    shape = [*[as_index(len(_KERNELS[how.kernel]))] * rank, *gradient.shape]
+    updates = compute(shape, lambda at: _weighted(widen(gradient.read(at[rank:])), list(corner(at))))
+    return scatters.scatter("add", views.full(x.shape, scalar.literal(0, updates.dtype)), updates, place)

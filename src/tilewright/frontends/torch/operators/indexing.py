@@ -5,6 +5,7 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import elementwise, scatters, sorting, views
+from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE
 
 _COMBINERS = {
@@ -40,13 +41,24 @@ def _index(call: Call) -> Tensor:
     return views.take_coordinates(call.x, _coordinates(call), call.name)
 
 
+def _put_under_mask(x: Tensor, axis: int, mask: Tensor, values: Tensor, adds: bool) -> Tensor:
+    """`values` has one axis for all of the mask's, or broadcasts along it."""
+    inner = x.rank - axis - mask.rank
+    shape = [*[ONE] * (axis + 1 + inner), *values.shape][-(axis + 1 + inner) :]
+    if shape[axis] is not ONE:
+        raise Error("writing a different value at each place of a mask is not supported")
+    values = views.reshape(values, views.with_axis(shape, axis, *[ONE] * mask.rank))
+    if adds:
+        values = elementwise.arithmetic(Scalar.__or__ if x.dtype is DType.BOOL else Scalar.__add__, x, values)
+    return elementwise.where(views.reshape(mask, [*mask.shape, *[ONE] * inner]), values, x)
+
+
 @translates("index_put.default")
 def _index_put(call: Call) -> Tensor:
     combiner, values = "add" if call["accumulate"] else None, call.operand("values", call.dtype)
-    mask, *others = call["indices"]
-    if mask and mask.dtype is DType.BOOL and not others and not combiner and values.size is ONE:
-        mask = views.reshape(mask, [*mask.shape, *[ONE] * (call.x.rank - mask.rank)])
-        return elementwise.where(mask, views.reshape(values, []), call.x)
+    (axis, mask), *others = [(axis, x) for axis, x in enumerate(call["indices"]) if x]
+    if mask.dtype is DType.BOOL and not others:
+        return _put_under_mask(call.x, axis, mask, values, bool(combiner))
     return scatters.put_coordinates(combiner, call.x, _coordinates(call), values, call.name)
 
 
@@ -71,7 +83,7 @@ def _put(call: Call) -> Tensor:
     return scatters.put_coordinates("add" if call["accumulate"] else None, x, {0: indices}, values, call.name)
 
 
-@translates("bucketize.Tensor", "searchsorted.Tensor")
+@translates("bucketize", "searchsorted")
 def _search(call: Call) -> Tensor:
     key, dtype = "boundaries" if call.name == "bucketize" else "sorted_sequence", call.promoted_type(0, 1)
     rows = call.operand(key, dtype)

@@ -150,8 +150,8 @@ def _grid_sample(call: Call) -> Tensor:
 
 @translates("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def _grid_sample_backward(call: Call) -> list[Tensor]:
-    arguments = call.x, call["input"], call["grid"], _sampling(call), call.name
-    return [grids.image_gradient(*arguments), grids.grid_gradient(*arguments)]
+    arguments = call.x, call["input"], call["grid"], _sampling(call)
+    return [grids.image_gradient(*arguments), grids.grid_gradient(*arguments, call.name)]
 
 
 @translates("native_layer_norm")

@@ -95,6 +95,9 @@ TRANSLATORS |= {
     "leaky_relu": lambda call: _computed(call, lambda x, slope: select(x > 0, x, x * slope), 0, 1),
     "logical_not": lambda call: _computed(call, Scalar.__invert__, 0),
     "prims::fma": lambda call: _computed(call, lambda x, y, addend: x * y + addend, 0, 1, 2),
+    "tilewright::checked": lambda call: elementwise.pointwise(
+        lambda x, condition: select(scalar.check(condition, call["message"]), x, 0), call.x, call["condition"]
+    ),
     "where.self": lambda call: elementwise.where(
         call.operand(0, DType.BOOL), call.operand(1, call.dtype), call.operand(2, call.dtype)
     ),

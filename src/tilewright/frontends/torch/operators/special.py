@@ -5,7 +5,7 @@ from functools import partial
 
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import bessel, floats, gamma, gaussian
+from tilewright.graph.ops import bessel, floats, gamma, gaussian, polynomials
 from tilewright.graph.ops.elementwise import arithmetic, pointwise, widen
 from tilewright.graph.scalar import Scalar
 
@@ -52,3 +52,9 @@ def _fraction_and_exponent(call: Call) -> list[Tensor]:
         return pointwise(lambda x: floats.fraction_and_exponent(widen(x))[number], call.x)
 
     return [part(0), part(1)]
+
+
+@translates(*(f"special_{how}chebyshev_polynomial_{kind}" for how in ("", "shifted_") for kind in "tuvw"))
+def _chebyshev(call: Call) -> Tensor:
+    kind, shifted = "tuvw".index(call.name[-1]) + 1, "shifted" in call.name
+    return arithmetic(partial(polynomials.chebyshev, kind, shifted=shifted, owner=call.name), *_both(call))

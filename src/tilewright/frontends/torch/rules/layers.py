@@ -1,0 +1,78 @@
+"""Layers that are short formulas of other operators."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.frontends.torch.rules.table import count_to, decomposes, widen
+
+
+@decomposes("_trilinear")
+def _trilinear(*arguments: Any) -> Tensor:
+    operands, missing, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = operands[0].ndim + len(missing[0])
+
+    def others(axes: Sequence[int]) -> str:
+        return "".join(chr(ord("a") + axis) for axis in range(rank) if axis not in axes and axis - rank not in axes)
+
+    return torch.einsum(f"{','.join(map(others, missing))}->{others(summed)}", *operands).contiguous()
+
+
+@decomposes("_weight_norm_interface_backward")
+def _weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    along = (gradient * (v / norms)).sum([axis for axis in range(v.ndim) if axis != dim], keepdim=True)
+    return (g / norms * (gradient - v / norms * along)).to(v.dtype), along.to(g.dtype)
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(distance: Tensor) -> Tensor:
+    near, far = (1.5 * distance - 2.5) * distance * distance + 1, (1 - distance) * (distance - 2) ** 2 * 0.5
+    return torch.where(distance < 1, near, torch.where(distance < 2, far, 0))
+
+
+def _resize_smoothly(
+    kernel: Callable[[Tensor], Tensor], radius: int, x: Tensor, size: Sequence[int], *options: Any
+) -> Tensor:
+    """With a kernel that widens as the image shrinks. If `options` begin with the input's shape, the gradient."""
+    is_gradient = not isinstance(options[0], bool)
+    old_size, aligns_corners, *factors = (*(() if is_gradient else [x.shape]), *options, None, None)
+    if not x.is_floating_point():
+        return NotImplemented
+    result = widen(x)
+    for old, new, factor in zip(old_size[2:], size, factors, strict=False):
+        scale = ((old - 1) / max(new - 1, 1) * (new > 1)) if aligns_corners else 1 / factor if factor else old / new
+        width = max(scale, 1)
+        centers = (count_to(new, x).to(result.dtype)[:, None] + 0.5) * scale
+        pixels = (centers - radius * width + 0.5).floor() + count_to(2 * math.ceil(radius * width) + 1, x)
+        weights = kernel((pixels + 0.5 - centers).abs() / width) * ((pixels >= 0) & (pixels < old))
+        weights, pixels = weights / weights.sum(1, keepdim=True), pixels.long().clamp(0, old - 1)
+        rows = result.transpose(2, 3)  # so after both axes they are back in order
+        if is_gradient:
+            shares = (rows[..., None] * weights).flatten(3)
+            result = rows.new_zeros(*rows.shape[:3], old).index_add(3, pixels.flatten(), shares)
+        else:
+            result = torch.where(weights == 0, 0, rows[..., pixels] * weights).sum(4)
+    return result.to(x.dtype).contiguous(memory_format=torch._prims_common.suggest_memory_format(x))
+
+
+for _name, _kernel in {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}.items():
+    decomposes(f"_upsample_{_name}2d_aa", f"_upsample_{_name}2d_aa_backward")(
+        functools.partial(_resize_smoothly, *_kernel)
+    )
+
+
+@decomposes("hardshrink_backward", "softshrink_backward")
+def _shrink_backward(gradient: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, gradient)
+
+
+@decomposes("_int_mm")
+def _integer_matmul(left: Tensor, right: Tensor) -> Tensor:
+    return left.int() @ right.int()

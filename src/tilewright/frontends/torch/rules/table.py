@@ -1,0 +1,55 @@
+"""The table of our own decompositions, and what they share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Rule = Callable[..., Any]  # may give NotImplemented, to leave the operator as it is
+RULES: dict[Any, Rule] = {}
+
+R = TypeVar("R", bound=Rule)
+
+
+def overload(name: str) -> Any:
+    """Of ATen, by "name.overload", or by "name" for the default."""
+    packet, _, variant = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+
+
+def decomposes(*names: str) -> Callable[[R], R]:
+    def register(rule: R) -> R:
+        RULES.update(dict.fromkeys(map(overload, names), rule))
+        return rule
+
+    return register
+
+
+def _check_uncompiled(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    torch._assert_async(condition.all(), message)
+    return x.clone()
+
+
+_library = torch.library.Library("tilewright", "FRAGMENT")
+_library.define("checked(Tensor x, Tensor condition, str message) -> Tensor")
+_library.impl("checked", _check_uncompiled, "CompositeExplicitAutograd")
+torch.library.register_fake("tilewright::checked", lambda x, *_: x.clone(), lib=_library)
+
+
+def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
+    """`x`, but the call ends in an error unless `condition`, which broadcasts to it, holds."""
+    return torch.ops.tilewright.checked(x, condition, message)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def count_to(end: int, like: Tensor) -> Tensor:
+    return torch.arange(end, device=like.device)
+
+
+def read_or_zero(x: Tensor, places: Tensor) -> Tensor:
+    """Of the flattened tensor. The place just past its end, which is also -1, reads zero."""
+    return torch.constant_pad_nd(x.flatten(), (0, 1))[places]
