@@ -1,5 +1,6 @@
 """One call of an ATen operator, as its translator sees it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +11,7 @@ from torch.fx.node import map_arg
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.torch.metadata import Sizes, element_type, example_of, is_dense, tensors_in, type_of, typical
+from tilewright.frontends.torch.metadata import Sizes, element_type, example_of, is_dense, storage_order, tensors_in, type_of, typical
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import elementwise, views
@@ -48,6 +49,13 @@ class Call:
             return value.constant if isinstance(value, Index) else value
 
         return map_arg(self._given(key), known)
+
+    def is_computed(self, key: str | int) -> bool:
+        """Whether a tensor argument begins a storage that the graph made, whatever a caller passes."""
+        node = self._given(key)
+        while getattr(node.target, "is_view", False) or node.target is operator.getitem:
+            node = node.args[0]
+        return bool(node.op == "call_function")
 
     def has(self, key: str) -> bool:
         return self._given(key) is not None
@@ -110,6 +118,12 @@ class Call:
             raise Error("its operand is only a part of its storage")
         return self._sizes.shape(example.stride())
 
+    def storage(self, key: str | int) -> Tensor:
+        """The elements of a tensor argument that fills its storage, in the order that they lie there."""
+        self.dense_strides(key)
+        x = self.operand(key)
+        return views.reshape(views.transpose(x, storage_order(example_of(self._given(key)))), [x.size])
+
     @cached_property
     def example(self) -> torch.Tensor:
         return tensors_in(example_of(self.node))[0]
@@ -122,7 +136,16 @@ class Call:
     @property
     def shape(self) -> Shape:
         """Of the first result."""
-        return self._sizes.shape(self.example.shape)
+        return self.shape_of(0)
+
+    def shape_of(self, result: int) -> Shape:
+        return self._sizes.shape(tensors_in(example_of(self.node))[result].shape)
+
+
+def per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
+    """One value stands for all axes."""
+    values = [values] if isinstance(values, int) else list(values)
+    return values * rank if len(values) == 1 else values
 
 
 def _as_size(value: object) -> Index:

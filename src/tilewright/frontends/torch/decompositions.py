@@ -12,7 +12,7 @@ from tilewright.frontends.torch.rules import RULES
 
 _BEYOND_THE_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
-    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training addmv
+    _native_batch_norm_legit _native_batch_norm_legit_functional addmv
     _addmm_activation batch_norm_backward as_strided_copy dist ldexp linalg_vector_norm narrow_copy native_batch_norm
     native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d
     upsample_bilinear2d upsample_nearest2d upsample_trilinear3d view_copy
@@ -22,8 +22,8 @@ _BEYOND_THE_CORE = """
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_THE_CORE.split()])
-    rules = {**core_aten_decompositions(), **more, **RULES}
-    return {target: rule for target, rule in rules.items() if not stays_whole(target)}
+    rules = {**core_aten_decompositions(), **more}
+    return {target: rule for target, rule in rules.items() if not stays_whole(target)} | RULES
 
 
 def stays_whole(target: Any) -> bool:

@@ -16,6 +16,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
 from tilewright.frontends.torch.call import Call, translates
+from tilewright.frontends.torch.library import define
 from tilewright.frontends.torch.metadata import element_type, example_of
 from tilewright.graph.interpreter import interpret
 from tilewright.graph.ir import Constant, Graph, Tensor
@@ -41,16 +42,12 @@ def _draw_uncompiled(seed: torch.Tensor, size: Sequence[int], distribution: str,
     return torch.tensor(numbers.astype(drawn.dtype.computed.numpy), dtype=dtype, device=seed.device)
 
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define("seeds(int count, Device device) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
-_library.impl("seeds", _draw_seeds, "CompositeExplicitAutograd")
-torch.library.register_fake("tilewright::seeds", _draw_seeds, lib=_library)
-_library.define("draw(Tensor seed, SymInt[] size, str distribution, ScalarType dtype) -> Tensor")
-_library.impl("draw", _draw_uncompiled, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilewright::draw", lambda seed, size, _, dtype: seed.new_empty(size, dtype=dtype), lib=_library
+_SEEDS = define("seeds(int count, Device device) -> Tensor", _draw_seeds, _draw_seeds, torch.Tag.nondeterministic_seeded)
+_DRAW = define(
+    "draw(Tensor seed, SymInt[] size, str distribution, ScalarType dtype) -> Tensor",
+    _draw_uncompiled,
+    lambda seed, size, _, dtype: seed.new_empty(size, dtype=dtype),
 )
-_SEEDS = torch.ops.tilewright.seeds.default
 
 
 @translates("tilewright::draw")
@@ -64,7 +61,7 @@ def new_seed(device: torch.device) -> torch.Tensor:
 
 
 def draw(distribution: str, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return torch.ops.tilewright.draw(new_seed(device), size, distribution, dtype)
+    return _DRAW(new_seed(device), size, distribution, dtype)
 
 
 def is_seed_draw(node: Node) -> bool:

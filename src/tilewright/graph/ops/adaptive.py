@@ -74,8 +74,8 @@ def max_pool(x: Tensor, counts: Sequence[Index]) -> tuple[Tensor, Tensor]:
     maxima = pixels.reduce("maximum", pixels.touches, -math.inf)
 
     def place(at: At) -> Scalar:
-        flat = linearize(again.cell(at), again.space)
-        return place_of_maximum(again.loops, again.read(x, at), flat, again.touches(at), maxima.read(at))
+        value, largest = again.read(x, at), maxima.read(at)
+        return place_of_maximum(again.loops, value, again.cell(at), again.space, again.touches(at), largest)
 
     return cast(maxima, x.dtype), compute(maxima.shape, place)
 

@@ -151,6 +151,12 @@ def replace_diagonal(x: Tensor, part: Tensor, rows: int, columns: int, offset: i
     return compute(x.shape, element)
 
 
+def strided(vector: Tensor, shape: Sequence[Index], start: Index, strides: Sequence[Index]) -> Tensor:
+    last = start + offset_of([extent - 1 for extent in shape], strides)
+    assume_nonnegative(vector.size - 1 - last, f"the strides {list(strides)} reach beyond {vector.size} elements")
+    return compute(shape, lambda at: vector.read([start + offset_of(at, strides)]))
+
+
 def replace_strided(
     x: Tensor, part: Tensor, start: Index, strides: Sequence[Index], part_strides: Sequence[Index]
 ) -> Tensor:

@@ -14,7 +14,7 @@ from tilewright.graph.ops.views import At, read_padded
 from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, maximum, minimum, product
-from tilewright.indexing.maps import Bound, linearize
+from tilewright.indexing.maps import Bound, Shape, linearize
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,14 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return cast(_pool("maximum", x, windows), x.dtype)
 
 
-def place_of_maximum(loops: tuple[Symbol, ...], value: Scalar, place: Index, inside: Scalar, largest: Scalar) -> Scalar:
-    """Of a window's last NaN, or else of its first maximum."""
-    lowest, number = identity_of("maximum", DType.INT64), scalar.index_value(place)
+def place_of_maximum(
+    loops: tuple[Symbol, ...], value: Scalar, pixel: Sequence[Index], space: Shape, inside: Scalar, largest: Scalar
+) -> Scalar:
+    """In the flattened image, of a window's last NaN, or else of its first maximum."""
+    dtype = DType.INT32 if product(space).is_below(2**31) else DType.INT64
+    lowest, number = identity_of("maximum", dtype), scalar.cast(scalar.index_value(linearize(pixel, space)), dtype)
     rank = select(is_nan(value), number, select(value.equals(largest), -number, lowest))
-    return apply("abs", reduce_over("maximum", loops, select(inside, rank, lowest)))
+    return scalar.cast(apply("abs", reduce_over("maximum", loops, select(inside, rank, lowest))), DType.INT64)
 
 
 def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -95,7 +98,7 @@ def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
     def key(at: At) -> Scalar:
         pixel, bounds = slide(x, windows, at[2:], positions(loops))
         value = widen(x.read([*at[:2], *pixel], bounds))
-        return place_of_maximum(loops, value, linearize(pixel, x.shape[2:]), scalar.within(bounds), maxima.read(at))
+        return place_of_maximum(loops, value, pixel, x.shape[2:], scalar.within(bounds), maxima.read(at))
 
     return compute(maxima.shape, key)
 
@@ -104,25 +107,28 @@ def _spread(
     gradient: Tensor,
     windows: Sequence[Window],
     space: Sequence[Index],
-    belongs: Callable[[At, At, list[Bound]], Scalar],
+    belongs: Callable[[At, At, list[Bound]], Scalar] = lambda *_: scalar.TRUE,
 ) -> Tensor:
-    """For each pixel, the sum over the windows that span it and whose gradient `belongs` to it."""
+    """For each pixel, the sum over the windows that have a tap on it and whose gradient `belongs` to it."""
     loops = new_loops(ceil_divide(window.span, window.stride) for window in windows)
 
     def element(at: At) -> Scalar:
         steps = zip(windows, at[2:], positions(loops), strict=True)
         outputs = [(pixel + window.before) // window.stride - back for window, pixel, back in steps]
         source, bounds = (*at[:2], *outputs), list(map(Bound, outputs, gradient.shape[2:]))
+        for window, pixel, output in zip(windows, at[2:], outputs, strict=True):
+            distance = pixel - window.position(output, ZERO)
+            bounds += Bound(distance, window.span), Bound(distance % window.dilation, ONE)
         return reduce_over("add", loops, select(belongs(at, source, bounds), widen(gradient.read(source, bounds)), 0))
 
     return compute([*gradient.shape[:2], *space], element)
 
 
 def max_pool_gradient(gradient: Tensor, places: Tensor, windows: Sequence[Window], space: Sequence[Index]) -> Tensor:
-    """`places` is what `max_pool_positions` gave."""
+    """`places` is what `max_pool_positions` gave, or enough of its low bits to tell the taps of a window apart."""
 
     def won(at: At, source: At, bounds: list[Bound]) -> Scalar:
-        return places.read(source, bounds).equals(scalar.index_value(linearize(at[2:], space)))
+        return places.read(source, bounds).equals(scalar.cast(scalar.index_value(linearize(at[2:], space)), places.dtype))
 
     return cast(_spread(gradient, windows, space, won), gradient.dtype)
 
@@ -153,12 +159,5 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool, divi
 def average_pool_gradient(
     gradient: Tensor, windows: Sequence[Window], space: Sequence[Index], count_padding: bool, divisor: int | None
 ) -> Tensor:
-    def is_tap(at: At, source: At, _: list[Bound]) -> Scalar:
-        distances = (
-            pixel - w.position(output, ZERO) for w, pixel, output in zip(windows, at[2:], source[2:], strict=True)
-        )
-        pairs = list(zip(distances, windows, strict=True))
-        return scalar.within([*(Bound(d, w.span) for d, w in pairs), *(Bound(d % w.dilation, ONE) for d, w in pairs)])
-
     shares = compute(gradient.shape, _averaged(gradient, windows, space, count_padding, divisor))
-    return cast(_spread(shares, windows, space, is_tap), gradient.dtype)
+    return cast(_spread(shares, windows, space), gradient.dtype)

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.frontends.torch.call import Call, translates
+from tilewright.frontends.torch.call import Call, per_axis, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import adaptive, contractions, convolutions, grids, reductions, views, windows
+from tilewright.graph.ops.elementwise import pointwise, widen
+from tilewright.graph.ops.normalization_gradients import Normalization
 from tilewright.graph.ops.windows import Window
-from tilewright.indexing.expression import ONE, Index, as_index
+from tilewright.graph.scalar import apply
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index
 
 
 @translates("bmm", "dot", "mm", "mv")
@@ -31,18 +34,12 @@ def _add_summed_matmuls(call: Call) -> Tensor:
 
 
 def _spatial_rank(call: Call) -> int:
-    return 3 if "3d" in call.name else 2
-
-
-def _per_axis(values: Sequence[int] | int, rank: int) -> list[int]:
-    """One value stands for all axes."""
-    values = [values] if isinstance(values, int) else list(values)
-    return values * rank if len(values) == 1 else values
+    return 3 if "3d" in call.name else 2 if "2d" in call.name else len(call["kernel_size"])
 
 
 def _windows(call: Call, taps: Sequence[Index]) -> list[Window]:
     strides = call["stride"] or call["kernel_size"]
-    fields = (_per_axis(values, len(taps)) for values in (strides, call["dilation"] or 1, call["padding"] or 0))
+    fields = (per_axis(values, len(taps)) for values in (strides, call["dilation"] or 1, call["padding"] or 0))
     return [
         Window(length, stride, dilation, as_index(padding), as_index(padding), bool(call["ceil_mode"]))
         for length, stride, dilation, padding in zip(taps, *fields, strict=True)
@@ -53,7 +50,7 @@ def _filter_windows(call: Call) -> list[Window]:
     result = _windows(call, call["weight"].shape[2:])
     if not call["transposed"]:
         return result
-    extras = _per_axis(call["output_padding"], len(result))
+    extras = per_axis(call["output_padding"], len(result))
     return [replace(window, after=window.after - extra) for window, extra in zip(result, extras, strict=True)]
 
 
@@ -84,7 +81,7 @@ def _convolution_backward(call: Call) -> list[Tensor | None]:
 
 
 def _pool_windows(call: Call) -> list[Window]:
-    return _windows(call, list(map(as_index, _per_axis(call["kernel_size"], _spatial_rank(call)))))
+    return _windows(call, list(map(as_index, per_axis(call["kernel_size"], _spatial_rank(call)))))
 
 
 def _batched(call: Call, key: str) -> Tensor:
@@ -98,10 +95,10 @@ def _max_pool(call: Call) -> list[Tensor]:
     return [windows.max_pool(x, geometry), windows.max_pool_positions(x, geometry)]
 
 
-@translates("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
+@translates("tilewright::max_pool_backward")
 def _max_pool_backward(call: Call) -> Tensor:
-    gradient, positions, x = (_batched(call, key) for key in ("grad_output", "indices", "self"))
-    return windows.max_pool_gradient(gradient, positions, _pool_windows(call), x.shape[2:])
+    gradient, positions = (_batched(call, key) for key in ("grad_output", "indices"))
+    return windows.max_pool_gradient(gradient, positions, _pool_windows(call), call.shape[-_spatial_rank(call) :])
 
 
 @translates("avg_pool2d", "avg_pool3d")
@@ -154,8 +151,40 @@ def _grid_sample_backward(call: Call) -> list[Tensor]:
     return [grids.image_gradient(*arguments), grids.grid_gradient(*arguments, call.name)]
 
 
+def _layer_axes(call: Call) -> range:
+    return range(call.x.rank - len(call.indices("normalized_shape")), call.x.rank)
+
+
+def _scale(call: Call) -> Tensor:
+    return call["weight"] or views.full((), scalar.literal(1, call.x.dtype))
+
+
 @translates("native_layer_norm")
 def _layer_norm(call: Call) -> Sequence[Tensor]:
-    axes = range(call.x.rank - len(call.indices("normalized_shape")), call.x.rank)
-    scale = call["weight"] or views.full((), scalar.literal(1, call.dtype))
-    return reductions.layer_norm(call.x, axes, scale, call["bias"], call["eps"])
+    return reductions.layer_norm(call.x, _layer_axes(call), _scale(call), call["bias"], call["eps"])
+
+
+@translates("native_layer_norm_backward")
+def _layer_norm_backward(call: Call) -> list[Tensor]:
+    return Normalization(call.x, call["input"], call["mean"], call["rstd"], _scale(call)).over_layer(_layer_axes(call))
+
+
+def _stored_statistics(call: Call) -> tuple[Tensor, Tensor]:
+    """The mean and the inverse standard deviation."""
+    return call["running_mean"], pointwise(lambda x: 1 / apply("sqrt", widen(x) + call["eps"]), call["running_var"])
+
+
+@translates("_native_batch_norm_legit_no_training")
+def _batch_norm(call: Call) -> list[Tensor]:
+    channels, mean = call.x.shape[1:2], call["running_mean"]
+    scale, shift = views.expand(_scale(call), channels), call["bias"] or views.full(channels, scalar.literal(0, mean.dtype))
+    result = reductions.batch_norm(call.x, scale, shift, mean, call["running_var"], call["eps"])
+    # PyTorch gives the statistics too, but on a CPU none of their elements.
+    return [result, *(views.strided_slice(x, 0, ZERO, call.shape_of(1)[0]) for x in _stored_statistics(call))]
+
+
+@translates("native_batch_norm_backward")
+def _batch_norm_backward(call: Call) -> list[Tensor]:
+    mean, inverse = (call["save_mean"], call["save_invstd"]) if call["train"] else _stored_statistics(call)
+    vectors = (views.reshape(x, [x.size, *[ONE] * (call.x.rank - 2)]) for x in (mean, inverse, _scale(call)))
+    return Normalization(call.x, call["input"], *vectors).over_batch(call["train"])

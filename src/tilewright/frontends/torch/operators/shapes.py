@@ -91,6 +91,21 @@ def _select_scatter(call: Call) -> Tensor:
     return views.replace_slice(call.x, part, call.axis(), _selected(call), 1)
 
 
+@translates("as_strided")
+def _strided(call: Call) -> Tensor:
+    if call.has("storage_offset") and not call.is_computed(0):
+        raise Error("it counts from the start of a caller's storage")
+    start = call.index("storage_offset") if call.has("storage_offset") else ZERO
+    return views.strided(call.storage(0), call.shape, start, call.indices("stride"))
+
+
+@translates("view.dtype")
+def _reinterpret(call: Call) -> Tensor:
+    if call.dtype.bytes != call.x.dtype.bytes or DType.BOOL in (call.dtype, call.x.dtype):
+        raise Error(f"viewing {call.x.dtype} as {call.dtype} is not supported")
+    return elementwise.pointwise(lambda value: scalar.bitcast(value, call.dtype), call.x)
+
+
 @translates("as_strided_scatter")
 def _strided_scatter(call: Call) -> Tensor:
     start = call.index("storage_offset") if call.has("storage_offset") else ZERO

@@ -19,9 +19,7 @@ def _places_of_true(mask: Tensor, count: int) -> Tensor:
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     places = torch.where(mask, mask.flatten().cumsum(0).view(x.shape) - 1, -1)
-    places = checked(
-        places, places < source.numel(), "masked_scatter: the source has fewer elements than the mask picks"
-    )
+    places = checked(places, places < source.numel(), "masked_scatter: the source is too short for the mask")
     return torch.where(mask, read_or_zero(source, places), x).contiguous()
 
 
@@ -46,9 +44,7 @@ def _repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Te
         return NotImplemented
     owners = torch.searchsorted(repeats.cumsum(0), count_to(output_size, repeats), right=True).to(repeats.dtype)
     is_valid = (repeats.sum() == output_size) & (repeats >= 0).all()
-    return checked(
-        owners, is_valid, "repeat_interleave: the repeats must not be negative, and must add up to output_size"
-    )
+    return checked(owners, is_valid, "repeat_interleave: the repeats must be counts that add up to output_size")
 
 
 @decomposes("mode")

@@ -42,7 +42,7 @@ def _resize_smoothly(
 ) -> Tensor:
     """With a kernel that widens as the image shrinks. If `options` begin with the input's shape, the gradient."""
     is_gradient = not isinstance(options[0], bool)
-    old_size, aligns_corners, *factors = (*(() if is_gradient else [x.shape]), *options, None, None)
+    old_size, aligns_corners, *factors = (*(options if is_gradient else (x.shape, *options)), None, None)
     if not x.is_floating_point():
         return NotImplemented
     result = widen(x)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tilewright.frontends.torch.library import define
+
 Rule = Callable[..., Any]  # may give NotImplemented, to leave the operator as it is
 RULES: dict[Any, Rule] = {}
 
@@ -31,15 +33,8 @@ def _check_uncompiled(x: Tensor, condition: Tensor, message: str) -> Tensor:
     return x.clone()
 
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define("checked(Tensor x, Tensor condition, str message) -> Tensor")
-_library.impl("checked", _check_uncompiled, "CompositeExplicitAutograd")
-torch.library.register_fake("tilewright::checked", lambda x, *_: x.clone(), lib=_library)
-
-
-def checked(x: Tensor, condition: Tensor, message: str) -> Tensor:
-    """`x`, but the call ends in an error unless `condition`, which broadcasts to it, holds."""
-    return torch.ops.tilewright.checked(x, condition, message)
+# `x`, but the call ends in an error unless `condition`, which broadcasts to it, holds.
+checked = define("checked(Tensor x, Tensor condition, str message) -> Tensor", _check_uncompiled, lambda x, *_: x.clone())
 
 
 def widen(x: Tensor) -> Tensor:
