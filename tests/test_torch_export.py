@@ -50,14 +50,17 @@ def test_the_model_and_the_module_have_separate_weights():
 
 
 def test_errors_say_what_would_work(tmp_path):
-    class Gamma(nn.Module):
+    class Spectrum(nn.Module):
         def forward(self, x):
-            return x.lgamma()
+            return torch.linalg.eigvalsh(x)
 
     (tmp_path / "broken.pt2").write_text("no archive")
     for source, message in [
         (_export(_Network().train()), "export it in evaluation mode"),
-        (torch.export.export(Gamma(), (torch.ones(2),)), "not supported: aten.lgamma.default; use torch.compile"),
+        (
+            torch.export.export(Spectrum(), (torch.eye(2),)),
+            "not supported: aten._linalg_eigh.default; use torch.compile",
+        ),
         (tmp_path / "missing.pt2", "cannot read"),
         (tmp_path / "broken.pt2", "cannot read"),
     ]:

@@ -11,7 +11,16 @@ from torch.fx.node import map_arg
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.torch.metadata import Sizes, element_type, example_of, is_dense, storage_order, tensors_in, type_of, typical
+from tilewright.frontends.torch.metadata import (
+    Sizes,
+    element_type,
+    example_of,
+    is_dense,
+    storage_order,
+    tensors_in,
+    type_of,
+    typical,
+)
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import elementwise, views

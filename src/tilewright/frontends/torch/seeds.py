@@ -42,7 +42,9 @@ def _draw_uncompiled(seed: torch.Tensor, size: Sequence[int], distribution: str,
     return torch.tensor(numbers.astype(drawn.dtype.computed.numpy), dtype=dtype, device=seed.device)
 
 
-_SEEDS = define("seeds(int count, Device device) -> Tensor", _draw_seeds, _draw_seeds, torch.Tag.nondeterministic_seeded)
+_SEEDS = define(
+    "seeds(int count, Device device) -> Tensor", _draw_seeds, _draw_seeds, torch.Tag.nondeterministic_seeded
+)
 _DRAW = define(
     "draw(Tensor seed, SymInt[] size, str distribution, ScalarType dtype) -> Tensor",
     _draw_uncompiled,

@@ -128,7 +128,9 @@ def max_pool_gradient(gradient: Tensor, places: Tensor, windows: Sequence[Window
     """`places` is what `max_pool_positions` gave, or enough of its low bits to tell the taps of a window apart."""
 
     def won(at: At, source: At, bounds: list[Bound]) -> Scalar:
-        return places.read(source, bounds).equals(scalar.cast(scalar.index_value(linearize(at[2:], space)), places.dtype))
+        return places.read(source, bounds).equals(
+            scalar.cast(scalar.index_value(linearize(at[2:], space)), places.dtype)
+        )
 
     return cast(_spread(gradient, windows, space, won), gradient.dtype)
 

@@ -177,7 +177,10 @@ def _stored_statistics(call: Call) -> tuple[Tensor, Tensor]:
 @translates("_native_batch_norm_legit_no_training")
 def _batch_norm(call: Call) -> list[Tensor]:
     channels, mean = call.x.shape[1:2], call["running_mean"]
-    scale, shift = views.expand(_scale(call), channels), call["bias"] or views.full(channels, scalar.literal(0, mean.dtype))
+    scale, shift = (
+        views.expand(_scale(call), channels),
+        call["bias"] or views.full(channels, scalar.literal(0, mean.dtype)),
+    )
     result = reductions.batch_norm(call.x, scale, shift, mean, call["running_var"], call["eps"])
     # PyTorch gives the statistics too, but on a CPU none of their elements.
     return [result, *(views.strided_slice(x, 0, ZERO, call.shape_of(1)[0]) for x in _stored_statistics(call))]

@@ -34,7 +34,9 @@ def _check_uncompiled(x: Tensor, condition: Tensor, message: str) -> Tensor:
 
 
 # `x`, but the call ends in an error unless `condition`, which broadcasts to it, holds.
-checked = define("checked(Tensor x, Tensor condition, str message) -> Tensor", _check_uncompiled, lambda x, *_: x.clone())
+checked = define(
+    "checked(Tensor x, Tensor condition, str message) -> Tensor", _check_uncompiled, lambda x, *_: x.clone()
+)
 
 
 def widen(x: Tensor) -> Tensor:
