@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Apply, Literal, Scalar, apply, select
+from tilewright.graph.scalar import Apply, Contract, Literal, Scalar, apply, select
 
 LOG2_E = math.log2(math.e)
 _ERFC_RANGE, _ERFC_DEGREE = 3.5, 6
@@ -50,7 +50,8 @@ def _plain_arithmetic(node: Scalar) -> Scalar:
     if not isinstance(node, Apply) or node.dtype is not DType.FLOAT32:
         return node
     match node.operation, node.operands:
-        case "exp", (Apply("subtract", _, (Apply("multiply", _, (x, Literal() as scale)), offset)),):
+        case "exp", (Apply("subtract", _, (Apply("multiply", _, (Contract() as x, Literal() as scale)), offset)),):
+            # Only for a bare product: a mask near the largest float must cancel before it is scaled.
             return apply("rough_exp2", apply("fma", x, scale * LOG2_E, offset * -LOG2_E))
         case "exp", (Apply("multiply", _, (x, Literal() as scale)),):
             return apply("rough_exp2", x * (scale * LOG2_E))

@@ -199,7 +199,7 @@ class _Generator:
             corner + first + at % at.extent
             for corner, first, at in zip(self.corner, start, layout.coordinates, strict=True)
         )
-        placement = Placement((self.rows, self.columns), (row, column), known, may_overhang=not self.target.is_cpu)
+        placement = Placement((self.rows, self.columns), (row, column), known, is_gpu=not self.target.is_cpu)
         results = zip(self.schedule.dispatch.results, self.schedule.result_pieces, strict=True)
         slots = self.config.store_stages * self.schedule.consumer_subgroups
         return tuple(placement.store(layout, result, piece, slots, self.staged) for result, piece in results)

@@ -6,6 +6,7 @@ from tilewright.buffers import Buffer, Space
 from tilewright.config.staged import Staged
 from tilewright.dispatch.ir import Result
 from tilewright.graph import scalar
+from tilewright.graph.approximations import roughly
 from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import Index, as_index
 from tilewright.indexing.layout import Layout, Level
@@ -21,12 +22,12 @@ class Placement:
         runs: tuple[Run, Run],
         position: tuple[Index, Index],
         known: dict[Scalar, Scalar],
-        may_overhang: bool = True,
+        is_gpu: bool = True,
     ) -> None:
-        """`may_overhang` is false where loops stop at the last row."""
-        self.runs, self.position, self.known = runs, position, known
+        self.runs, self.position, self.known, self.is_gpu = runs, position, known, is_gpu
         self.values = runs[0].values(position[0]) | runs[1].values(position[1])
-        self.bounds = runs[0].bounds(position[0]) if may_overhang else (), runs[1].bounds(position[1])
+        # A CPU's loops stop at the last row.
+        self.bounds = runs[0].bounds(position[0]) if is_gpu else (), runs[1].bounds(position[1])
         self._placed = functools.cache(self._place)
 
     def __call__(self, node: Scalar) -> Scalar:
@@ -48,7 +49,9 @@ class Placement:
     ) -> Store | StagedStore:
         """With a `piece`, it goes through a new buffer that is added to `staged`. `slots` counts all subgroups'."""
         offset = result.offset.substitute(self.values)
-        store = Store(layout, result.buffer, offset, self.bounds[0] + self.bounds[1], self(result.value))
+        value = self(result.value)
+        value = roughly(value) if self.is_gpu and value.dtype.is_float and value.dtype.bytes == 2 else value
+        store = Store(layout, result.buffer, offset, self.bounds[0] + self.bounds[1], value)
         if piece is None:
             return store
         dtype, box = piece.value.dtype, None
