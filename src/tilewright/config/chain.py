@@ -133,10 +133,6 @@ class ChainSchedule:
         return can_lag and (plan := self._registers(lags=True)).accumulators + plan.working <= plan.consumer
 
     @property
-    def takes_turns(self) -> bool:
-        return self.teams > 1
-
-    @property
     def registers(self) -> RegisterPlan:
         return self._registers(self.lags)
 
@@ -191,6 +187,7 @@ _SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1
 _STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 150, 1200, 3500
 _CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
 _CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
+_EXPOSURE = 0.6  # and how much more of it shows without a lag
 _LONG = 32  # a dynamic number of keys is taken to be this many times the probe
 
 
@@ -255,6 +252,7 @@ def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -
     lanes = config.reduction / 2 * _CYCLES_FOR_A_WEIGHT
     overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
     copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
-    step = max(teams * overlapped, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
+    exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
+    step = max(teams * overlapped + exposed, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
     waves = math.ceil(tiles * splits / schedule.target.units)
     return waves * (steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)

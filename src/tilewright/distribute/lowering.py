@@ -148,9 +148,6 @@ class _Distributor:
                 case tile.When():
                     with self.builder.when(*statement.bounds):
                         self._block(statement.body)
-                case tile.InTurn():
-                    with self.synchronizer.in_turn(self.lane.subgroup):
-                        self._block(statement.body)
                 case tile.Fold():
                     emit_fold(self.lane, statement)
                 case tile.Assign():

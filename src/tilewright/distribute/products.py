@@ -33,7 +33,7 @@ class Products:
     def await_for(self, statement: tile.Statement) -> None:
         if isinstance(statement, tile.Loop):
             self.await_all()
-        elif self.running and not isinstance(statement, tile.Drain | tile.InTurn):
+        elif self.running and not isinstance(statement, tile.Drain):
             touched = {x for inner in tile.statements([statement]) for x in _fragments_of(inner)}
             self._await(max((n + 1 for n, group in enumerate(self.running) if group.fragments & touched), default=0))
             self._has_overlap |= isinstance(statement, tile.Assign)

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from tilewright.buffers import Buffer, Space
 from tilewright.distribute.products import Products
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
 from tilewright.indexing.maps import Bound
 from tilewright.thread import ir as thread
 from tilewright.thread.builder import Builder
@@ -49,13 +49,7 @@ class Synchronizer:
         self.drainers = {drain.ring: role for role in workgroup.roles for drain in _find(role, tile.Drain)}
         rings = list(self.fills) if len(workgroup.roles) > 1 else []
         self.first_barrier = {ring: sum(2 * earlier.slots for earlier in rings[:n]) for n, ring in enumerate(rings)}
-        turns = (
-            (role, x) for role in workgroup.roles for x in tile.statements(role.body) if isinstance(x, tile.InTurn)
-        )
-        self.teams, self.team_size = next(((x.teams, role.subgroups // x.teams) for role, x in turns), (0, 0))
-        self.first_turn = sum(2 * ring.slots for ring in rings)
-        self.barriers = Buffer("barriers", DType.UINT64, as_index(self.first_turn + self.teams), Space.STAGED)
-        self.rounds = Value(DType.INT32, mutable=True)
+        self.barriers = Buffer("barriers", DType.UINT64, as_index(sum(2 * ring.slots for ring in rings)), Space.STAGED)
         self.counts: dict[Ring, Value] = {}
         self.unreleased: dict[Ring, Value] = {}
 
@@ -64,9 +58,6 @@ class Synchronizer:
 
     def _empty(self, ring: Ring, slot: Index) -> Address:
         return self.full(ring, slot + ring.slots)
-
-    def _turn(self, team: Index) -> Address:
-        return Address(self.barriers, team + self.first_turn)
 
     def _sharers(self, ring: Ring) -> int:
         """How many workgroups must be done with a slot before it is filled again."""
@@ -86,8 +77,6 @@ class Synchronizer:
                         self._empty(ring, slot),
                         count=self.drainers[ring].subgroups * self._sharers(ring),
                     )
-            for team in range(self.teams):
-                self.builder.call("barrier_init", self._turn(as_index(team)), count=self.team_size)
             self.builder.call("barrier_init_fence")
         if self.workgroup.cluster > 1:
             self.builder.call("cluster_barrier", order="relaxed")  # the fence has released all that there is
@@ -98,8 +87,6 @@ class Synchronizer:
             self.unreleased[ring] = self.builder.move(
                 Value(DType.INT32, mutable=True), self.builder.index(as_index(ring.slots))
             )
-        if self.teams:
-            self.builder.move(self.rounds, self.builder.index(ZERO))
 
     def finish(self) -> None:
         if self.workgroup.cluster > 1:  # a workgroup must outlive its neighbours' arrivals at its barriers
@@ -130,17 +117,6 @@ class Synchronizer:
         if _has_lane_stores(fill.body):
             self.builder.call("async_fence")  # the matrix unit does not see a lane's stores without it
             self.builder.call("barrier_arrive", self.full(ring, ring.slot))
-
-    @contextlib.contextmanager
-    def in_turn(self, subgroup: Index) -> Iterator[None]:
-        """Each team has a barrier that the one before it completes. The first team does not wait in the first round."""
-        team, parity = subgroup // self.team_size, variable("round", 2)
-        self.builder.add(thread.Let(parity, self.rounds))
-        self.builder.move(self.rounds, self.builder.index(1 - parity))
-        self.builder.call("barrier_wait", self._turn(team), (parity + 1 - minimum(team, 1)) % 2)
-        yield
-        with self.builder.when(Bound(self.lane, ONE)):
-            self.builder.call("barrier_arrive", self._turn((team + 1) % self.teams))
 
     @contextlib.contextmanager
     def drain(self, drain: tile.Drain, products: Products) -> Iterator[None]:

@@ -8,7 +8,7 @@
         store the epilogue of the accumulators
 
 A softmax keeps the greatest score so far, and scales the accumulators down when it grows. Weights take as long as the
-matrix unit does, so the two overlap: teams take turns at it, and where registers allow, the sums lag a step behind.
+matrix unit does, so one team's overlap another's products, and where registers allow, the sums lag a step behind.
 """
 
 from __future__ import annotations
@@ -38,7 +38,6 @@ from tilewright.tile.ir import (
     Fill,
     Fold,
     Fragment,
-    InTurn,
     Let,
     Loop,
     Mma,
@@ -139,22 +138,15 @@ class _Generator:
         last: Block = ()
         if self.schedule.lags:
             (node,), ahead = self.sums, variable("ahead", self.step.extent)
-            opening = self._in_turn(*self._with_keys(*self._multiply()))
-            opening += self._with_vectors(*self._weigh(), *self._narrow(node))
-            step = self._in_turn(*self._with_keys(*self._multiply()), Let(self.step, ahead - 1), *self._add(node))
-            step += (
-                Let(self.step, ahead),
-                *self._with_vectors(*self._weigh(), *self._shrink_sums(), *self._narrow(node)),
-            )
-            steps: Block = (
-                Let(self.step, first),
-                *opening,
-                Loop(ahead, stop, (Let(self.step, ahead), *step), first + 1),
-            )
+            opening = *self._with_keys(*self._multiply()), *self._with_vectors(*self._weigh(), *self._narrow(node))
+            step: Block = Let(self.step, ahead), *self._with_keys(*self._multiply())
+            step += Let(self.step, ahead - 1), *self._add(node), Let(self.step, ahead)
+            step += self._with_vectors(*self._weigh(), *self._shrink_sums(), *self._narrow(node))
+            steps: Block = (Let(self.step, first), *opening, Loop(ahead, stop, step, first + 1))
             last = Let(self.step, stop - 1), *self._add(node)
         else:
             adding = (statement for node in self.sums for statement in (*self._narrow(node), *self._add(node)))
-            step = *self._in_turn(*self._multiply()), *self._with_vectors(*self._weigh(), *self._shrink_sums(), *adding)
+            step = *self._multiply(), *self._with_vectors(*self._weigh(), *self._shrink_sums(), *adding)
             steps = (Loop(self.step, stop, self._with_keys(*step), first),)
             for loop in reversed(self.chain.keys[:-1]):
                 steps = (Loop(loop, loop.extent, steps),)
@@ -226,9 +218,6 @@ class _Generator:
             )
             for x, fragment in self.products.items()
         )
-
-    def _in_turn(self, *body: Statement) -> Block:
-        return (InTurn(self.schedule.teams, body),) if self.schedule.takes_turns else body
 
     def _with_keys(self, *body: Statement) -> Block:
         return Fill(self.key_ring, self.fills[self.key_ring]), Drain(self.key_ring, body)

@@ -1,6 +1,6 @@
 """Tile IR: the program of one workgroup.
 
-    statement = Loop | Let | When | InTurn                 control
+    statement = Loop | Let | When                          control
               | Assign | Fold | Combine | Mma | Store      work on a tile held in registers
               | BulkLoad | StagedStore                     copies through staged memory
               | Fill | Drain                               the writing and the reading of a ring's next slot
@@ -103,14 +103,6 @@ class When:
 
 
 @dataclass(frozen=True)
-class InTurn:
-    """The role's teams run the body one after another, so that one computes while another has the matrix unit."""
-
-    teams: int
-    body: Block
-
-
-@dataclass(frozen=True)
 class Assign:
     fragment: Fragment
     value: Scalar
@@ -201,7 +193,7 @@ class Drain:
     runs_on: bool = False  # its products may still run in the next iteration, as nothing else in the loop needs them
 
 
-Nested: TypeAlias = Loop | When | InTurn | Fill | Drain
+Nested: TypeAlias = Loop | When | Fill | Drain
 Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | StagedStore
 Block: TypeAlias = tuple[Statement, ...]
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from tilewright.config.contraction import PRODUCER_SUBGROUPS
 from tilewright.config.registers import RegisterPlan
-from tilewright.tile.ir import Block, Drain, Fill, InTurn, Let, Loop, Role, Statement
+from tilewright.tile.ir import Block, Drain, Fill, Let, Loop, Role, Statement
 
 
 def producer_and_consumers(body: Block, subgroups: int, registers: RegisterPlan) -> tuple[Role, Role]:
@@ -19,7 +19,7 @@ def _part(block: Block, fills: bool) -> Block:
     """The same loops, with only the statements that fill rings, or only the others."""
     kept: list[Statement] = []
     for statement in block:
-        if isinstance(statement, Loop | Drain | InTurn):
+        if isinstance(statement, Loop | Drain):
             body = _part(statement.body, fills)
             if fills and not isinstance(statement, Loop):
                 kept += body

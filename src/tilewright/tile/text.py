@@ -34,8 +34,6 @@ def _heading(statement: ir.Statement) -> str:
             return f"let {statement.variable} = {statement.value}"
         case ir.When(bounds):
             return f"when {list(bounds)}:"
-        case ir.InTurn(teams):
-            return f"each of {teams} teams in turn:"
         case ir.Fold(fragment, combiner, tile):
             return f"fold {tile} into {fragment} by {combiner}"
         case ir.Assign(fragment, value):
@@ -81,7 +79,7 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 _verify_block(workgroup, statement.body, scope | {statement.variable}, assigned)
             case ir.Fill() | ir.Drain():
                 _verify_block(workgroup, statement.body, scope | {statement.ring.slot}, assigned)
-            case ir.When() | ir.InTurn():
+            case ir.When():
                 _verify_block(workgroup, statement.body, scope, assigned)
             case ir.Mma(fragment, accumulates=False):
                 assigned.add(fragment)
