@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from driver_lines import check_convolution, check_product, random_inputs
+from support import check, model_of, normal
 
 import tilewright
 from tilewright import devices, pipeline
@@ -126,3 +127,13 @@ def test_a_last_band_of_tiles_may_be_narrower(force, gpu):
 def test_the_rows_after_the_full_waves_can_be_a_kernel_of_their_own(force, gpu):
     force(lambda configs: dataclasses.replace(configs[0], head=256))
     assert len(check_product(300, 40, 520, beta=1, **gpu).program.launches) >= 2
+
+
+def test_projections_of_one_input_are_one_launch(gpu):
+    def function(b, x):
+        query, key, value = (b.Add(b.MatMul(x, b.weight(64, 128)), b.weight(128)) for _ in range(3))
+        return b.Concat(b.Softmax(query), b.Softmax(key), b.Softmax(value, axis=0), axis=0)
+
+    x = normal(70, 64)
+    model = check(model_of(function, x), gpu, [x], split="off")
+    assert sum(bool(launch.kernel.tensor_maps) for launch in model.program.launches) == 1

@@ -15,10 +15,11 @@ from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
-from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.ir import Dispatch, fixed_buffers
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.precision import narrow_contractions
 from tilewright.dispatch.siblings import join_chains
+from tilewright.dispatch.stacking import stack_contractions
 from tilewright.dispatch.storage import choose_storage
 from tilewright.distribute.lowering import distribute
 from tilewright.dtypes import DType
@@ -56,6 +57,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     if options.operand_type:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
+    calls = trace("stacked", CALLS, stack_contractions(calls, set(graph.outputs.values()), target))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 
@@ -65,12 +67,12 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
             for schedule in schedules_of(dispatch, target, variant.config):
                 trace("config", TEXT, schedule.config)
                 workgroup = _GENERATORS[type(schedule)](schedule)
-                kernel = trace("thread", THREAD, distribute(trace("tile", TILE, workgroup), target))
+                kernel = trace("thread", THREAD, distribute(trace("tile", TILE, workgroup), target, fixed[dispatch]))
                 yield linker.emit(kernel, workgroup, variant, dispatch)
 
-        distinct = dict.fromkeys(call.dispatch for call in calls)
-        ranked, parts = linker.queue.rank(distinct, target, options.split), {}
-        for x in distinct:
+        fixed = fixed_buffers(calls)
+        ranked, parts = linker.queue.rank(fixed, target, options.split), {}
+        for x in fixed:
             variants = ranked[x].result() if x in ranked else select_variants(x, target, options.split)
             parts[x] = [part for variant in variants for part in kernels(x, variant)]
         return linker.link(graph, calls, parts)

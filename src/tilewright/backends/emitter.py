@@ -83,6 +83,9 @@ class Emitter(FunctionWriter, abc.ABC):
     @abc.abstractmethod
     def round_to_bfloat16(self, value: Operand) -> Operand: ...
 
+    def widen_bfloat16(self, value: Operand) -> Operand:
+        return self.convert("bitcast", self.binary("shl", self.convert("zext", value, "i32"), 16), "float")
+
     def target_intrinsic(self, intrinsic: ir.Intrinsic) -> None:
         raise AssertionError(f"{self.target.name} has no {intrinsic.name}")
 
@@ -237,8 +240,7 @@ class Emitter(FunctionWriter, abc.ABC):
         if source is dtype:
             return value
         if source is DType.BFLOAT16:
-            bits = self.binary("shl", self.convert("zext", value, "i32"), 16)
-            return self._cast(self.convert("bitcast", bits, "float"), DType.FLOAT32, dtype)
+            return self._cast(self.widen_bfloat16(value), DType.FLOAT32, dtype)
         if source is DType.FLOAT16:
             return self._cast(
                 self.convert("fpext", self.convert("bitcast", value, "half"), "float"), DType.FLOAT32, dtype

@@ -39,6 +39,7 @@ _PTX = {
         "{{ .reg .pred p; W${{:uid}}: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra W${{:uid}}; }}"
     ),
     "async_fence": "fence.proxy.async.shared::cta;",
+    "prefetch": "cp.async.bulk.prefetch.L2.global [$0], $1;",
     "prefetch_map": "prefetch.tensormap [$0];",
     "bulk_store_wait": "cp.async.bulk.wait_group.read {pending};",
     # The assembler schedules within basic blocks, so this is a branch: it is never taken, as grids have one dimension.
@@ -192,6 +193,10 @@ class NvidiaEmitter(Emitter):
         self.lines.append(f"br {self.emit('i1', f'extractvalue {outcome}, 1')}, label %{done}, label %{retry}")
         self.begin(done)
 
+    def widen_bfloat16(self, value: Operand) -> Operand:
+        """As a conversion, so that LLVM does arithmetic that is rounded again on packed pairs."""
+        return self.convert("fpext", self.convert("bitcast", value, "bfloat"), "float")
+
     def round_to_bfloat16(self, value: Operand) -> Operand:
         return self.convert("bitcast", self.convert("fptrunc", value, "bfloat"), "i16")
 
@@ -204,7 +209,8 @@ class NvidiaEmitter(Emitter):
     def _operand(self, operand: ir.Operand) -> Operand:
         match operand:
             case ir.Address(buffer, offset):
-                return self.convert("ptrtoint", self.address(buffer, offset), "i32")
+                pointer = self.address(buffer, offset)
+                return self.convert("ptrtoint", pointer, "i32") if buffer.space is Space.STAGED else pointer
             case TensorMap():
                 return Operand("ptr", f"%map{self.kernel.tensor_maps.index(operand)}")
             case ir.Value():

@@ -166,10 +166,13 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
     def changed(**fields: Any) -> ContractionSchedule:
         return dataclasses.replace(schedule, config=dataclasses.replace(schedule.config, **fields))
 
-    unit = changed(stages=0, epilogue_stages=1, store_stages=1) if schedule.matrix else changed(stages=0)
+    unit = (
+        changed(stages=0, epilogue_stages=1, vector_stages=1, store_stages=1) if schedule.matrix else changed(stages=0)
+    )
     epilogue_bytes = sum(tile.bytes for tile in unit.epilogue_tiles)
     store_bytes = unit.store_stage_bytes
-    room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + store_bytes
+    vector_bytes = sum(vector.bytes for vector in unit.epilogue_vectors)
+    room = unit.staging_limit - unit.staging_bytes + epilogue_bytes + vector_bytes + store_bytes
     if schedule.dispatch.split and room > 5 * unit.stage_bytes + 2 * store_bytes + _COMBINING_BYTES:
         room -= _COMBINING_BYTES
     for least, epilogue_stages, store_stages in _STAGING_PREFERENCES:
@@ -180,6 +183,9 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
                 "epilogue_stages": epilogue_bytes and epilogue_stages,
                 "store_stages": store_bytes and store_stages,
             }
+            if vector_bytes:
+                spare = room - fields["stages"] * unit.stage_bytes - epilogue_stages * epilogue_bytes
+                fields["vector_stages"] = min(2, (spare - store_stages * store_bytes) // vector_bytes)
             yield changed(**fields)
             if schedule.matrix and math.prod(schedule.config.workgroup) >= 128 * 96:
                 yield changed(**fields, cluster=2)

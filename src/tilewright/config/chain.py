@@ -133,6 +133,10 @@ class ChainSchedule:
         return can_lag and (plan := self._registers(lags=True)).accumulators + plan.working <= plan.consumer
 
     @property
+    def has_lane_copies(self) -> bool:
+        return any(x.copy is None for x in (*self.staying.values(), *self.passing.values()))
+
+    @property
     def registers(self) -> RegisterPlan:
         return self._registers(self.lags)
 
@@ -141,9 +145,8 @@ class ChainSchedule:
         accumulators = (sums * self.config.workgroup[1] + len(self.chain.products) * step) // 2
         narrowed = step // 4 if lags or sums > 1 else step // 16  # otherwise they take the place of the products
         working = _WORKING_REGISTERS + narrowed + step // 4 * self.weights.loads_for_each_element
-        has_lane_copies = any(x.copy is None for x in (*self.staying.values(), *self.passing.values()))
         return share_registers(
-            self.target, self.consumer_subgroups, 1, accumulators, working, has_lane_copies, _LEAN_PRODUCER
+            self.target, self.consumer_subgroups, 1, accumulators, working, self.has_lane_copies, _LEAN_PRODUCER
         )
 
     @property
@@ -184,10 +187,11 @@ def _width(chain: Chain, matrix: MatrixInstruction) -> int:
 
 _STEPS = 32, 64, 80, 96, 112, 128, 160, 176, 208, 256
 _SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1, 0)  # stages of each kind, best first
-_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 150, 1200, 3500
+_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 300, 1200, 2400
 _CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
 _CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
 _EXPOSURE = 0.6  # and how much more of it shows without a lag
+_MOST_SHARES = 32
 _LONG = 32  # a dynamic number of keys is taken to be this many times the probe
 
 
@@ -237,7 +241,7 @@ def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> tuple[int, 
 
 def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> set[int]:
     tiles, steps = _counts(schedule, sizes)
-    return {1, max(1, min(schedule.target.units // tiles, steps))}
+    return {1, max(1, min(schedule.target.units // tiles, steps, _MOST_SHARES))}
 
 
 def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -> float:

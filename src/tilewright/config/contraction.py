@@ -15,6 +15,7 @@ from tilewright.config.staged import (
     stage_along_depth,
     stage_like_results,
     stage_result_piece,
+    stage_vector,
 )
 from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
 from tilewright.dtypes import DType
@@ -119,6 +120,13 @@ class ContractionSchedule:
         return tuple(tile for tile in tiles if tile and tile.copy and not tile.has_taps)
 
     @cached_property
+    def epilogue_vectors(self) -> tuple[Staged, ...]:
+        rows, columns = self.contraction.rows, self.runs[1]
+        loads = (x for x in self.epilogue_loads if self.config.vector_stages and x.symbols.isdisjoint(rows))
+        vectors = (stage_vector(self.target.copy_engine, load, columns, self.config.workgroup[1]) for load in loads)
+        return tuple(vector for vector in vectors if vector.copy)
+
+    @cached_property
     def result_pieces(self) -> list[Staged | None]:
         """For each result that leaves through staged memory."""
         if not self.config.store_stages or not self.matrix:
@@ -143,6 +151,7 @@ class ContractionSchedule:
         operands = self.stage_bytes * config.stages + self.operands[0].bytes * config.halo_stages
         results = self.store_stage_bytes * config.store_stages
         epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
+        epilogue += sum(vector.bytes for vector in self.epilogue_vectors) * config.vector_stages
         return operands + epilogue + results + BARRIER_BYTES
 
     def is_read_in_place(self, operand: Staged) -> bool:

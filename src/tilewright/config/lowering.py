@@ -23,6 +23,7 @@ class LoweringConfig:
     stages: int = 1  # slots in the ring of operand tiles
     halo_stages: int = 0  # slots for a patch of results' pixels, which stays while each tap's weights pass by
     epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory
+    vector_stages: int = 0  # likewise for what it reads one element of for each column, such as a bias
     store_stages: int = 0  # slots of each subgroup for results on their way out; with none, lanes store directly
     occupancy: int = 1  # workgroups that share a unit, so that one's epilogue overlaps another's products
     cluster: int = 1  # workgroups, adjacent along the rows, that share their right operand

@@ -31,7 +31,10 @@ class RegisterPlan(NamedTuple):
 
 def plan_registers(schedule: ContractionSchedule) -> RegisterPlan:
     config, target = schedule.config, schedule.target
-    staged, loops = {tile.value for tile in schedule.epilogue_tiles}, set(schedule.dispatch.loops)
+    staged, loops = (
+        {tile.value for tile in schedule.epilogue_tiles + schedule.epilogue_vectors},
+        set(schedule.dispatch.loops),
+    )
     reads = (load for load in schedule.epilogue_loads if load not in staged)
     working = _WORKING + sum(_FOR_A_TILE if load.symbols >= loops else _FOR_A_VECTOR for load in reads)
     accumulators = math.prod(config.workgroup) // (schedule.consumer_subgroups * target.lanes)

@@ -122,6 +122,12 @@ def stage_like_results(
     return _stage(engine, load, runs, 1, (Side(runs[0], tile[0], tile[0]), Side(runs[1], panel, tile[1])))
 
 
+def stage_vector(engine: CopyEngine | None, load: Load, columns: Run, width: int) -> Staged:
+    """A tile of one row."""
+    sides = Side(Run(()), 1, 1), Side(columns, _panel_widths(load)[0], width)
+    return _stage(engine if load.dtype.bytes in (2, 4) else None, load, (Run(()), columns), 1, sides)
+
+
 def stage_result_piece(engine: CopyEngine | None, result: Result, runs: tuple[Run, Run], tile: Pair) -> Staged | None:
     """The rows of one subgroup's `tile` by one panel: what it sends out at a time."""
     whole = stage_like_results(engine, Load(result.buffer, IndexMap((result.offset,)), ()), runs, tile, tile[1])

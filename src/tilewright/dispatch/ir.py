@@ -132,6 +132,16 @@ class Call:
         return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
 
 
+def fixed_buffers(calls: list[Call]) -> dict[Dispatch, frozenset[Buffer]]:
+    """For each distinct dispatch, the parameters whose arguments nothing ever writes."""
+    written = {call.arguments[result.buffer] for call in calls for result in call.dispatch.results}
+    fixed: dict[Dispatch, frozenset[Buffer]] = {}
+    for call in calls:
+        own = frozenset(buffer for buffer, tensor in call.arguments.items() if tensor not in written)
+        fixed[call.dispatch] = fixed.get(call.dispatch, own) & own
+    return fixed
+
+
 def buffer_of(load: Load) -> Buffer:
     assert isinstance(load.source, Buffer)
     return load.source

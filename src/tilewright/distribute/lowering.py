@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection, Sequence
 
 from tilewright.buffers import Buffer
 from tilewright.config.staged import STAGING_ALIGNMENT
+from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.combining import emit_combine, emit_fold
 from tilewright.distribute.functions import expand_functions
+from tilewright.distribute.head_start import lane_loads, may_start_early, prefetch, with_early_copies
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
 from tilewright.distribute.stores import emit_staged_store, emit_store
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
 from tilewright.indexing.maps import Bound
 from tilewright.targets import Target
 from tilewright.thread import ir as thread
@@ -32,13 +35,14 @@ def index_reach(workgroup: Workgroup) -> list[Index]:
     return [*(buffer.size for buffer in workgroup.parameters), *workgroup.extents]
 
 
-def distribute(workgroup: Workgroup, target: Target) -> Kernel:
-    return _Distributor(workgroup, target).kernel()
+def distribute(workgroup: Workgroup, target: Target, fixed: Collection[Buffer] = ()) -> Kernel:
+    """No kernel of the program writes the `fixed` buffers."""
+    return _Distributor(workgroup if target.is_cpu else with_early_copies(workgroup, fixed), target, fixed).kernel()
 
 
 class _Distributor:
-    def __init__(self, workgroup: Workgroup, target: Target) -> None:
-        self.workgroup, self.target, self.builder = workgroup, target, Builder()
+    def __init__(self, workgroup: Workgroup, target: Target, fixed: Collection[Buffer]) -> None:
+        self.workgroup, self.target, self.fixed, self.builder = workgroup, target, fixed, Builder()
         self.subgroup = variable("subgroup", sum(role.subgroups for role in workgroup.roles))
         self.lane_number = variable("lane", target.lanes)
         self.synchronizer = Synchronizer(self.builder, workgroup, self.lane_number, target.lanes)
@@ -59,20 +63,21 @@ class _Distributor:
     def kernel(self) -> Kernel:
         builder, workgroup = self.builder, self.workgroup
         statements = [statement for role in workgroup.roles for statement in tile.statements(role.body)]
+        # The launch plan takes two writers of a buffer to be independent, but an update is not.
+        self.updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
         if not self.target.is_cpu:
             # Everything before the wait overlaps the kernel before this one.
             copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
-            if maps := dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box)):
-                with builder.in_one_lane(Bound(self.subgroup - 1, ONE)):
-                    for tensor_map in maps:
-                        builder.call("prefetch_map", tensor_map)
+            maps = dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box))
+            loads = (load for role in workgroup.roles for load in lane_loads(role))
+            read = dict.fromkeys(buffer_of(x) for x in loads if x.source in self.fixed and not x.lookups)
+            with builder.in_one_lane(Bound(self.subgroup - minimum(self.subgroup.extent - 1, 1), ONE)):
+                for tensor_map in maps:
+                    builder.call("prefetch_map", tensor_map)
+                prefetch(builder, workgroup, read, self.target)
             self.synchronizer.set_up(self.subgroup)
-            # The launch plan takes two writers of a buffer to be independent, but an update is not.
-            updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
-            with builder.when(Bound(ZERO if updates else thread.IS_INDEPENDENT, ONE)):
-                builder.call("await_dependencies")
-            builder.call("start_dependents")  # only now, as the next kernel may not wait at all
-        self._roles(workgroup.roles, 0)
+        alike = [list(roles) for _, roles in itertools.groupby(workgroup.roles, lambda role: role.registers)]
+        self._branches(alike, 0, self._alike_roles)
         self.synchronizer.finish()
         if not self.target.is_cpu:  # whoever waits for this kernel has then waited for all before it
             with builder.when(Bound(workgroup.number, ONE)):
@@ -96,30 +101,40 @@ class _Distributor:
             64 if is_wide else 32,
         )
 
-    def _roles(self, roles: tuple[Role, ...], first: int) -> None:
+    def _branches(
+        self, parts: Sequence[Sequence[Role]], first: int, emit: Callable[[Sequence[Role], int], None]
+    ) -> None:
         """One chain of if and else, as registers can be shared out only between such branches."""
-        role, others = roles[0], roles[1:]
-        if not others:
-            self._role(role, first)
+        if not parts[1:]:
+            emit(parts[0], first)
             return
-        condition = self.builder.test(Bound(self.subgroup, as_index(first + role.subgroups)))
+        end = first + sum(role.subgroups for role in parts[0])
+        condition = self.builder.test(Bound(self.subgroup, as_index(end)))
         with self.builder.nested() as body:
-            self._role(role, first)
+            emit(parts[0], first)
         with self.builder.nested() as otherwise:
-            self._roles(others, first + role.subgroups)
+            self._branches(parts[1:], end, emit)
         self.builder.add(thread.If(condition, tuple(body), tuple(otherwise)))
+
+    def _alike_roles(self, roles: Sequence[Role], first: int) -> None:
+        """Neighbours that want as many registers must ask for them together."""
+        if count := roles[0].registers:
+            most = max(other.registers or 0 for other in self.workgroup.roles)
+            self.builder.call("set_registers", count=count, increase=count == most)
+        self._branches([[role] for role in roles], first, lambda part, start: self._role(part[0], start))
 
     def _role(self, role: Role, first: int) -> None:
         builder = self.builder
-        if role.registers:
-            most = max(other.registers or 0 for other in self.workgroup.roles)
-            builder.call("set_registers", count=role.registers, increase=role.registers == most)
         member = variable("member", role.subgroups)
         builder.add(thread.Let(member, self.subgroup - first))
         self.lane = Lane(builder, self.target, member % role.subgroups, self.lane_number % self.target.lanes)
         self.products = Products(self.lane)
         in_one_lane = functools.partial(builder.in_one_lane, Bound(member, ONE))
         self.in_one_lane = contextlib.nullcontext if needs_one_lane(role) else in_one_lane
+        if not self.target.is_cpu and not may_start_early(role, self.fixed):
+            with builder.when(Bound(ZERO if self.updates else thread.IS_INDEPENDENT, ONE)):
+                builder.call("await_dependencies")
+            builder.call("start_dependents")  # only now, as the next kernel may not wait at all
         with in_one_lane() if needs_one_lane(role) else contextlib.nullcontext():
             self._block(role.body)
         self.products.await_all()

@@ -45,7 +45,12 @@ def needs_one_lane(role: Role) -> bool:
 class Synchronizer:
     def __init__(self, builder: Builder, workgroup: Workgroup, lane: Index, lanes: int) -> None:
         self.builder, self.workgroup, self.lane, self.lanes = builder, workgroup, lane, lanes
-        self.fills = {fill.ring: (role, fill) for role in workgroup.roles for fill in _find(role, tile.Fill)}
+        self.fills: dict[Ring, list[tuple[Role, tile.Fill | tile.Drain]]] = {}  # one of each role that fills it
+        for role in workgroup.roles:
+            for ring, fill in {x.ring: x for x in _find(role, tile.Fill)}.items():
+                self.fills.setdefault(ring, []).append((role, fill))
+        products = (x for role in workgroup.roles for x in tile.statements(role.body) if isinstance(x, tile.Mma))
+        self.operands = {x.buffer for mma in products for x in (mma.left, mma.right) if isinstance(x, tile.View)}
         self.drainers = {drain.ring: role for role in workgroup.roles for drain in _find(role, tile.Drain)}
         rings = list(self.fills) if len(workgroup.roles) > 1 else []
         self.first_barrier = {ring: sum(2 * earlier.slots for earlier in rings[:n]) for n, ring in enumerate(rings)}
@@ -61,15 +66,18 @@ class Synchronizer:
 
     def _sharers(self, ring: Ring) -> int:
         """How many workgroups must be done with a slot before it is filled again."""
-        return self.workgroup.cluster if any(load.multicast for load in _bulk_loads(self.fills[ring][1])) else 1
+        is_shared = any(load.multicast for _, fill in self.fills[ring] for load in _bulk_loads(fill))
+        return self.workgroup.cluster if is_shared else 1
 
     def set_up(self, subgroup: Index) -> None:
         if not self.first_barrier:
             return
         with self.builder.in_one_lane(Bound(subgroup, ONE)):
             for ring in self.first_barrier:
-                role, fill = self.fills[ring]
-                writers = bool(_bulk_loads(fill)) + _has_lane_stores(fill.body) * role.subgroups * self.lanes
+                writers = sum(
+                    bool(_bulk_loads(fill)) + _has_lane_stores(fill.body) * role.subgroups * self.lanes
+                    for role, fill in self.fills[ring]
+                )
                 for slot in map(as_index, range(ring.slots)):
                     self.builder.call("barrier_init", self.full(ring, slot), count=writers)
                     self.builder.call(
@@ -114,8 +122,9 @@ class Synchronizer:
             with in_one_lane():
                 self.builder.call("barrier_expect", self.full(ring, ring.slot), bytes=sum(sizes))
         yield
-        if _has_lane_stores(fill.body):
-            self.builder.call("async_fence")  # the matrix unit does not see a lane's stores without it
+        if stored := {x.buffer for x in tile.statements(fill.body) if isinstance(x, tile.Store)}:
+            if stored & self.operands:
+                self.builder.call("async_fence")  # the matrix unit does not see a lane's stores without it
             self.builder.call("barrier_arrive", self.full(ring, ring.slot))
 
     @contextlib.contextmanager

@@ -110,6 +110,10 @@ class Intrinsics:
         yield f"barrier {self.subgroup.uniform(address.offset)}", lambda: barrier.has_passed(awaited)
         self.clock.acquire(barrier.completed)
 
+    def prefetch(self, start: Address, count: Index) -> None:
+        elements = self.subgroup.uniform(count) // start.buffer.dtype.bytes
+        self.subgroup.buffers[start.buffer].read(self.subgroup.uniform(start.offset) + np.arange(elements))
+
     def async_fence(self) -> None:
         self.memory.fence(self.clock)
 

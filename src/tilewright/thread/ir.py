@@ -149,6 +149,7 @@ INTRINSICS = {
     "barrier_expect": "Address",
     "barrier_wait": "Address Index",
     "async_fence": "",
+    "prefetch": "Address Index",  # that many bytes, into the cache
     "prefetch_map": "TensorMap",
     "bulk_load": "TensorMap Address Address Index ...",
     "bulk_store": "TensorMap Address Index ...",

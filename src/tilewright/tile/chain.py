@@ -24,7 +24,18 @@ from tilewright.graph import scalar
 from tilewright.graph.approximations import LOG2_E
 from tilewright.graph.scalar import Apply, Contract, Literal, Scalar, apply, select
 from tilewright.graph.softmax import Relative
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, ceil_divide, maximum, minimum, variable
+from tilewright.indexing.expression import (
+    ONE,
+    ZERO,
+    Index,
+    Symbol,
+    as_index,
+    ceil_divide,
+    maximum,
+    minimum,
+    round_up,
+    variable,
+)
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import Bound, Bounds, open_bounds
@@ -42,15 +53,17 @@ from tilewright.tile.ir import (
     Loop,
     Mma,
     Ring,
+    Role,
     RowFragment,
     Statement,
     Store,
     When,
     Workgroup,
 )
-from tilewright.tile.roles import producer_and_consumers
+from tilewright.tile.roles import divide_producer, producer_and_consumers
 from tilewright.tile.staging import Stage
 
+_FOR_VECTORS = 2  # of the producer's subgroups
 _ZERO, _LEAST = (scalar.literal(value, DType.FLOAT32) for value in (0, -math.inf))
 
 
@@ -121,9 +134,11 @@ class _Generator:
             body = (Loop(half, minimum(count - place * 2, 2), (row_tile, *body)),)
         loops = [*schedule.outer_loops, place, *([split] if split else [])]
         number = grid.workgroup_number(loops, schedule.target.units)
-        roles = producer_and_consumers(
+        roles: tuple[Role, ...] = producer_and_consumers(
             grid.over_tiles(loops, number, body), schedule.consumer_subgroups, schedule.registers
         )
+        if not schedule.has_lane_copies:
+            roles = *divide_producer(roles[0], "vectors", _FOR_VECTORS, lambda x: isinstance(x, Store)), roles[1]
         extents = schedule.rows.extent, schedule.keys.extent
         return Workgroup(schedule.dispatch.parameters, number, roles, tuple(self.staged), occupancy=1, extents=extents)
 
@@ -226,9 +241,13 @@ class _Generator:
         """The producer computes what depends on the key alone."""
         if not self.vectors:
             return body
-        lanes = self.schedule.target.lanes
-        across = -(-self.stride // (PRODUCER_SUBGROUPS * lanes)) * PRODUCER_SUBGROUPS * lanes
-        layout = Layout.blocked((1, across), (1, PRODUCER_SUBGROUPS), (1, lanes), (1, 1))
+        lanes, subgroups = (
+            self.schedule.target.lanes,
+            PRODUCER_SUBGROUPS if self.schedule.has_lane_copies else _FOR_VECTORS,
+        )
+        layout = Layout.blocked(
+            (1, round_up(self.stride, subgroups * lanes).offset), (1, subgroups), (1, lanes), (1, 1)
+        )
         at = layout.coordinates[1]
         offset = self.vector_ring.slot % self.config.stages * self.stride + at
         bounds = open_bounds([Bound(at, as_index(self.stride))])

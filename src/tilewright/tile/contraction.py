@@ -136,19 +136,22 @@ class _Generator:
             taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, (drain,))))
             products = self._reduction_loop(left.fill(), (taps,))
 
-        ring = Ring("epilogue", self.config.epilogue_stages)
-        tiles = [
-            Stage(f"epilogue_tile{n}", tile, self.corner, ring, self.target)
-            for n, tile in enumerate(self.schedule.epilogue_tiles)
-        ]
-        self.staged += (tile.buffer for tile in tiles)
-        known = {tile.staged.value: tile.read(*accumulator.layout.coordinates) for tile in tiles}
-        epilogue = self._epilogue(
-            accumulator.layout, (ZERO, ZERO), {**known, self.schedule.contraction.node: accumulator}
-        )
-        if tiles:
-            epilogue = (Fill(ring, tuple(copy for tile in tiles for copy in tile.fill())), Drain(ring, epilogue))
-        return (Assign(accumulator, _ZERO), products, *epilogue)
+        known: dict[Scalar, Scalar] = {self.schedule.contraction.node: accumulator}
+        (row, column), fills = accumulator.layout.coordinates, []
+        for ring, staged, corner, at in (
+            (Ring("vectors", self.config.vector_stages), self.schedule.epilogue_vectors, ZERO, ZERO),
+            (Ring("epilogue", self.config.epilogue_stages), self.schedule.epilogue_tiles, self.corner[0], row),
+        ):
+            stages = [
+                Stage(f"{ring.name}{n}", x, (corner, self.corner[1]), ring, self.target) for n, x in enumerate(staged)
+            ]
+            self.staged += (stage.buffer for stage in stages)
+            known |= {stage.staged.value: stage.read(at, column) for stage in stages}
+            fills += [Fill(ring, tuple(copy for stage in stages for copy in stage.fill()))] if stages else []
+        epilogue = self._epilogue(accumulator.layout, (ZERO, ZERO), known)
+        for fill in fills:
+            epilogue = (Drain(fill.ring, epilogue),)
+        return (Assign(accumulator, _ZERO), products, *fills, *epilogue)
 
     def _in_turn(self) -> Block:
         (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup

@@ -1,0 +1,68 @@
+"""What a GPU kernel does while the one before it is still running.
+
+A buffer is *fixed* if no kernel of the program writes it, as with weights. Copies of fixed buffers go to a subgroup of
+their own that does not wait, and the fixed buffers that lanes will read are fetched into the cache.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+from tilewright.buffers import Buffer, Space
+from tilewright.dispatch.ir import buffer_of
+from tilewright.distribute.synchronization import needs_one_lane
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Load
+from tilewright.indexing.expression import as_index, minimum
+from tilewright.indexing.maps import Bound
+from tilewright.targets import Target
+from tilewright.thread.builder import Builder
+from tilewright.thread.ir import Address
+from tilewright.tile import ir as tile
+from tilewright.tile.ir import Role, Workgroup
+from tilewright.tile.roles import divide_producer
+
+_WAVES = 8  # a kernel with more workgroups for each unit hides its latencies anyway
+_GRAIN_BYTES, _LEAST_SHARE_BYTES, _MOST_SHARE_BYTES = 16, 2 << 10, 64 << 10
+
+
+def with_early_copies(workgroup: Workgroup, fixed: Collection[Buffer]) -> Workgroup:
+    def is_early(copy: tile.Statement) -> bool:
+        return isinstance(copy, tile.BulkLoad) and copy.tensor_map.buffer in fixed
+
+    roles = (divide_producer(x, "early", 1, is_early) if needs_one_lane(x) else (x,) for x in workgroup.roles)
+    return dataclasses.replace(workgroup, roles=sum(roles, ()))
+
+
+def lane_loads(role: Role) -> list[Load]:
+    """From global memory."""
+    statements = (x.store if isinstance(x, tile.StagedStore) else x for x in tile.statements(role.body))
+    loads = scalar.loads(*(x.value for x in statements if isinstance(x, tile.Assign | tile.Store)))
+    return [load for load in loads if buffer_of(load).space is Space.GLOBAL]
+
+
+def may_start_early(role: Role, fixed: Collection[Buffer]) -> bool:
+    """Whether it is a producer that reads only fixed buffers."""
+    statements = list(tile.statements(role.body))
+    read = [
+        *map(buffer_of, lane_loads(role)),
+        *(x.tensor_map.buffer for x in statements if isinstance(x, tile.BulkLoad)),
+    ]
+    fills_only = any(isinstance(x, tile.Fill) for x in statements) and not any(
+        isinstance(x, tile.Drain) for x in statements
+    )
+    return fills_only and all(buffer in fixed for buffer in read)
+
+
+def prefetch(builder: Builder, workgroup: Workgroup, buffers: Collection[Buffer], target: Target) -> None:
+    """One lane of each workgroup must run this. The first few share each buffer."""
+    number = workgroup.number
+    if not number.extent.constant or number.extent.constant > _WAVES * target.units:
+        return
+    for buffer in buffers:
+        grains = (buffer.size.constant or 0) * buffer.dtype.bytes // _GRAIN_BYTES
+        share = max(_LEAST_SHARE_BYTES // _GRAIN_BYTES, -(-grains // min(number.extent.constant, target.units)))
+        if grains and share * _GRAIN_BYTES <= _MOST_SHARE_BYTES:
+            first = number % number.extent * share
+            with builder.when(Bound(first, as_index(grains))):
+                start = Address(buffer, first * (_GRAIN_BYTES // buffer.dtype.bytes))
+                builder.call("prefetch", start, minimum(grains - first, share) * _GRAIN_BYTES)
