@@ -1,0 +1,32 @@
+"""StableHLO, from files and from JAX. Only `reader` and `exported` need jaxlib."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.graph.ir import Graph
+
+SUFFIXES = ".mlir", ".mlirbc", ".stablehlo"
+
+
+def is_source(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return str(os.fspath(source)).endswith(SUFFIXES)
+    return (export := sys.modules.get("jax.export")) is not None and isinstance(source, export.Exported)
+
+
+def require_jax() -> None:
+    try:
+        import jax  # noqa: F401
+    except ImportError as error:
+        raise Error(f"StableHLO and JAX programs need JAX; run pip install 'tilewright[jax]' ({error})") from None
+
+
+def read(source: Any) -> Callable[[Mapping[str, int]], Graph]:
+    """A function that imports the program with some sizes fixed."""
+    require_jax()
+    from tilewright.frontends.stablehlo.sources import read_exported, read_file
+
+    return read_file(source) if isinstance(source, str | os.PathLike) else read_exported(source)
