@@ -42,6 +42,8 @@ def test_distributions_are_those_of_eager_mode():
             "randint of 64 bits": torch.randint(-(2**63), 2**63 - 1, x.shape, device=DEVICE),
             "randperm": torch.randperm(50, device=DEVICE),
             "bernoulli": torch.bernoulli(x.sigmoid() / 3),
+            "multinomial": torch.multinomial(x[:9].abs(), COUNT, replacement=True),
+            "multinomial without replacement": torch.multinomial(x[:9].abs().expand(COUNT, 9), 2)[:, 1].clone(),
             "uniform": x.clone().uniform_(-2, 5),
             "normal": torch.normal(x, 3.0),
             "exponential": x.clone().exponential_(2),
