@@ -11,7 +11,9 @@ EDGES = [0, -0.0, 1e-30, -1e-6, 0.5, 1, -1, 2, -7, 1e9, math.inf, -math.inf, mat
 
 
 def _values(dtype, *others):
-    return torch.cat([torch.tensor(EDGES, dtype=dtype).to(DEVICE), *(normal(300, dtype=dtype) * n for n in (1, 9)), *others])
+    return torch.cat(
+        [torch.tensor(EDGES, dtype=dtype).to(DEVICE), *(normal(300, dtype=dtype) * n for n in (1, 9)), *others]
+    )
 
 
 def _compare(function, *arguments, relative, absolute):
@@ -42,7 +44,9 @@ def test_float64_remainders_and_small_powers_are_exact():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-12)])
 def test_special_functions(dtype, tolerance):
-    names = "digamma erfc erfcx erfinv gammaln i0e i1 log_ndtr ndtri scaled_modified_bessel_k0 modified_bessel_k1".split()
+    names = (
+        "digamma erfc erfcx erfinv gammaln i0e i1 log_ndtr ndtri scaled_modified_bessel_k0 modified_bessel_k1".split()
+    )
 
     def function(x):
         return {name: getattr(special, name)(x) for name in names}

@@ -10,12 +10,13 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from tilewright.frontends.torch.operators import translator_of
 from tilewright.frontends.torch.rules import RULES
 
+# `detach` must become `alias` though it could be translated: whatever passes through it is saved, never computed again.
 _BEYOND_THE_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional addmv
-    _addmm_activation batch_norm_backward as_strided_copy dist ldexp linalg_vector_norm narrow_copy native_batch_norm
-    native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices unbind_copy upsample_bicubic2d
-    upsample_bilinear2d upsample_nearest2d upsample_trilinear3d view_copy
+    _addmm_activation batch_norm_backward as_strided_copy detach dist ldexp linalg_vector_norm narrow_copy
+    native_batch_norm native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices unbind_copy
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest2d upsample_trilinear3d view_copy
 """
 
 

@@ -12,7 +12,7 @@ from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, total
 
 TRANSLATORS |= {
-    **dict.fromkeys(["alias", "clone", "detach", "lift_fresh_copy"], lambda call: call.x),
+    **dict.fromkeys(["alias", "clone", "lift_fresh_copy"], lambda call: call.x),
     **dict.fromkeys(
         ["squeeze", "unsqueeze", "view.default"],
         lambda call: views.reshape(call.x, call.shape),
