@@ -44,9 +44,8 @@ def test_float64_remainders_and_small_powers_are_exact():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-12)])
 def test_special_functions(dtype, tolerance):
-    names = (
-        "digamma erfc erfcx erfinv gammaln i0e i1 log_ndtr ndtri scaled_modified_bessel_k0 modified_bessel_k1".split()
-    )
+    names = ["digamma", "erfc", "erfcx", "erfinv", "gammaln", "log_ndtr", "ndtri"]
+    names += ["i0e", "i1", "modified_bessel_k1", "scaled_modified_bessel_k0"]
 
     def function(x):
         return {name: getattr(special, name)(x) for name in names}
