@@ -8,9 +8,8 @@ from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.jamming import unroll_and_jam
-from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_chain, split_reduction
+from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_chain, split_reduction, split_sweep
 from tilewright.errors import Error
-from tilewright.graph import scalar
 from tilewright.targets import Target
 
 Schedule = ChainSchedule | ContractionSchedule | SweepSchedule
@@ -33,10 +32,13 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
         return [_checked(partial, target, config), *others]
 
     if not can_split(dispatch):
-        raise Error(f"{config} cannot be used: only a dispatch with one reduction and one result a row can be split")
-    parts = peel_borders(contraction, config.patch) if contraction else scalar.reductions(*dispatch.values)
-    configs = [config, *(select_for_share(dispatch.with_reduction(border), target) for border in parts[1:])]
-    *partials, combining = split_reduction(dispatch, [(part, x.splits) for part, x in zip(parts, configs, strict=True)])
+        raise Error(f"{config} cannot be used: only reductions whose totals no column needs can be split")
+    if contraction:
+        parts = peel_borders(contraction, config.patch)
+        configs = [config, *(select_for_share(dispatch.with_reduction(border), target) for border in parts[1:])]
+        *partials, combining = split_reduction(dispatch, list(zip(parts, (x.splits for x in configs), strict=True)))
+    else:
+        configs, (*partials, combining) = [config], split_sweep(dispatch, config.splits)
     configs.append(select_variants(combining, target, "off")[0].config)
     return [_checked(part, target, x) for part, x in zip((*partials, combining), configs, strict=True)]
 

@@ -14,7 +14,7 @@ from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cost import Estimate, Sizes
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.split_tables import PARAMETER_SETS, split_count
-from tilewright.config.sweep import choose_sweep_config
+from tilewright.config.sweep_choice import choose_sweep_config
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.splitting import can_split
 from tilewright.indexing.expression import Index

@@ -1,4 +1,4 @@
-"""What a config means for a dispatch without a contraction, and which config to use.
+"""What a config means for a dispatch without a contraction.
 
 Such a dispatch is a *sweep*: independent rows, each of which reduces over columns any number of times and then writes
 its results. Elementwise ops have no reductions, pooling writes one result a row, and softmax writes one a column.
@@ -6,30 +6,33 @@ its results. Elementwise ops have no reductions, pooling writes one result a row
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.config.contraction import smallest_stride
-from tilewright.config.lowering import LoweringConfig, Pair
-from tilewright.dispatch.ir import Dispatch, buffer_of
-from tilewright.dispatch.jamming import innermost_window, unroll_and_jam
+from tilewright.config.lowering import LoweringConfig
+from tilewright.dispatch.ir import Dispatch, Result, buffer_of
 from tilewright.graph import scalar
-from tilewright.graph.folds import Scan, Search
-from tilewright.graph.ir import REPLACE
-from tilewright.graph.scalar import Reduction
-from tilewright.indexing.expression import Symbol
+from tilewright.graph.folds import Scan, carried_with
+from tilewright.graph.scalar import Check, Load, Reduction
+from tilewright.indexing.expression import ONE, Index, Symbol, ceil_divide, round_up
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import count_at, trip_count
+from tilewright.indexing.maps import Shape, extents, trip_count
 from tilewright.targets import Target
 
-_LONGEST_JAM = 8
-_GPU_THREADS = 256
-_GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
-_CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay handing it out
+MOST_HELD = 32  # elements of a row that a lane keeps in registers from one pass to the next
+_STEPS_AT_ONCE = 4
+
+
+@dataclass
+class Pass:
+    """What is done in one walk along the columns. Its loops may go by other names in each part of it."""
+
+    loops: Loops
+    reductions: list[Reduction] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Sweep:
 
     @cached_property
     def reductions(self) -> list[Reduction]:
-        return scalar.reductions(*self.dispatch.values)
+        """One stands for all the values that are carried together."""
+        return list(dict.fromkeys(carried_with(node)[0] for node in scalar.reductions(*self.dispatch.values)))
 
     @property
     def scan(self) -> Scan | None:
@@ -47,13 +51,13 @@ class Sweep:
 
     @cached_property
     def rows(self) -> Loops:
+        loops = self.dispatch.loops
         if self.scan:
-            return tuple(loop for loop in self.dispatch.loops if loop is not self.scan.last)
-        if not self.reductions:
-            apart = self.dispatch.results[0].offset.symbols
-            return tuple(loop for loop in self.dispatch.loops if not self.is_ordered or loop in apart)
-        rows = [loop for loop in self.dispatch.loops if any(loop in node.symbols for node in self.reductions)]
-        if len(rows) == len(self.dispatch.loops):  # it reads far more than it writes, so its reads decide the order
+            return tuple(loop for loop in loops if loop is not self.scan.last)
+        if self.is_ordered and self.dispatch.results[0].combiner:
+            return tuple(loop for loop in loops if loop in self.dispatch.results[0].offset.symbols)
+        rows = list(self.dispatch.rows)
+        if len(rows) == len(loops):  # it reads far more than it writes, so its reads decide the order
             full = [load for load in scalar.loads(*self.reductions) if load.symbols >= set(rows)]
             rows.sort(key=lambda loop: any(smallest_stride(load, (loop,)) == 1 for load in full))
         return tuple(rows)
@@ -61,6 +65,22 @@ class Sweep:
     @property
     def columns(self) -> Loops:
         return tuple(loop for loop in self.dispatch.loops if loop not in self.rows)
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """Everything is done as soon as the reductions that it needs are. What is stored once a row comes last."""
+        passes: dict[tuple[float, Shape], Pass] = {}
+        for result in self.dispatch.results:
+            loops = self.columns if result.combiner or not result.offset.symbols.isdisjoint(self.columns) else ()
+            depth = result.value.depth + 1 if loops else math.inf
+            passes.setdefault((depth, extents(loops)), Pass(loops)).results.append(result)
+        for node in self.reductions:
+            passes.setdefault((node.depth, extents(node.loops)), Pass(node.loops)).reductions.append(node)
+        return [passes[key] for key in sorted(passes, key=lambda key: key[0])]
+
+    @property
+    def reads_rows_again(self) -> bool:
+        return not self.scan and sum(bool(x.loops) for x in self.passes) > 1
 
     @cached_property
     def vector_axis(self) -> int:
@@ -72,6 +92,23 @@ class Sweep:
         node = self.reductions[0]
         is_short = node.loops[-1].extent.is_below(8) and bool(self.rows)
         return int(not is_short and smallest_stride(node, node.loops) <= smallest_stride(node, self.rows))
+
+    @cached_property
+    def vector_loops(self) -> frozenset[Symbol]:
+        """The names of the loop that vectors lie along."""
+        nests = [self.columns, *(node.loops for node in self.reductions)] if self.vector_axis else [self.rows]
+        return frozenset(loops[-1] for loops in nests if loops)
+
+    @cached_property
+    def vector_accesses(self) -> list[tuple[Load, Symbol]]:
+        """The loads and the stores that move along a vector, each with its loop."""
+        accesses = [*scalar.loads(*self.dispatch.values), *(result.destination for result in self.dispatch.results)]
+        return [(access, loop) for access in accesses for loop in access.symbols & self.vector_loops]
+
+
+def is_aligned(access: Load, loop: Symbol, width: int) -> bool:
+    offset = access.map.indices[0]
+    return offset.stride(loop) is ONE and (offset - loop).alignment % width == 0
 
 
 @dataclass(frozen=True)
@@ -98,6 +135,45 @@ class SweepSchedule:
             return Layout.blocked(config.subgroup, (1, 1), (1, 1), config.thread)
         return Layout.blocked(config.workgroup, config.grid, config.lanes, config.thread)
 
+    @cached_property
+    def is_rough(self) -> bool:
+        """Whether all results are 16-bit on a GPU, where precise functions would take longer than the memory."""
+        types = {result.buffer.dtype for result in self.dispatch.results}
+        return not self.target.is_cpu and all(x is not x.computed for x in types)
+
+    def steps_of(self, work: Pass) -> Index:
+        return ceil_divide(self.run(work.loops, 1).extent, self.config.reduction)
+
+    def steps_at_once(self, work: Pass) -> int:
+        """Steps that are written out together share their loads with other passes, and issue them before any store."""
+        steps, is_gpu = self.steps_of(work).constant, not self.target.is_cpu
+        if is_gpu and steps and self.sweep.reads_rows_again and steps * max(self.config.thread) <= MOST_HELD:
+            return steps
+        if (is_gpu and work.results) or any(len(node.children) > 1 for node in work.reductions):
+            return max(1, min(_STEPS_AT_ONCE, (steps or _STEPS_AT_ONCE) // self.config.splits))
+        return 1
+
+    @cached_property
+    def may_reach_into_padding(self) -> bool:
+        """Whether rows end within a vector, but every buffer has room for the rest of it."""
+        width, loops = max(self.config.thread), self.sweep.vector_loops
+        destinations = [result.destination for result in self.dispatch.results]
+
+        def has_room(access: Load, loop: Symbol) -> bool:
+            size, others = buffer_of(access).size, access.map.indices[0].variables - {loop}
+            is_alone = access not in destinations or size is trip_count(others) * round_up(loop.extent, width)
+            is_plain = not access.map.bounds and not access.lookups
+            return is_plain and is_alone and is_aligned(access, loop, width) and size.alignment % width == 0
+
+        checks = (node for node in scalar.walk(*self.dispatch.values) if isinstance(node, Check))
+        return (
+            self.config.padding[self.sweep.vector_axis] == width
+            and any(loop.extent.alignment % width for loop in loops)
+            and all(has_room(*access) for access in self.sweep.vector_accesses)
+            and all(loops.isdisjoint(check.symbols) for check in checks)
+            and not self.dispatch.results[0].combiner
+        )
+
     def problem(self) -> str | None:
         config = self.config
         if problem := config.tiling_problem():
@@ -113,82 +189,3 @@ class SweepSchedule:
         if config.reduction != self.layout.shape[1] or (not self.sweep.reductions and config.reduction != 1):
             return f"the reduction step must be {self.layout.shape[1]}: what the lanes cover, or 1 if unused"
         return None
-
-
-def _power_of_two(least: float) -> int:
-    return 1 << max(0, math.ceil(least) - 1).bit_length()
-
-
-def _jam_factors(dispatch: Dispatch) -> Pair:
-    sweep, window = Sweep(dispatch), innermost_window(dispatch)
-    if not window or sweep.vector_axis or window[0] is sweep.rows[-1]:
-        return 1, 1
-    results, taps = (max(n for n in range(1, _LONGEST_JAM + 1) if loop.extent.alignment % n == 0) for loop in window)
-    keeps_a_loop = len(sweep.reductions[0].loops) > 1 or window[1].extent.constant != taps
-    return (results, taps) if results > 1 and taps > 1 and keeps_a_loop else (1, 1)
-
-
-def _takes_single_elements(dispatch: Dispatch, along: Loops, target: Target) -> bool:
-    """Searches and scattered stores gain nothing from vectors, and atomic updates coalesce only without them."""
-    if any(isinstance(node, Search) for node in scalar.walk(*dispatch.values)):
-        return True
-    result = dispatch.results[0]
-    is_atomic = not target.is_cpu and result.combiner not in (None, REPLACE)
-    return is_atomic or any(loop in value.symbols for loop in along[-1:] for _, value in result.lookups)
-
-
-def choose_sweep_config(
-    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
-) -> LoweringConfig:
-    value = functools.partial(count_at, sizes=sizes)
-    jam = _jam_factors(dispatch)
-    sweep = Sweep(unroll_and_jam(dispatch, jam), target.is_cpu)
-    axis = sweep.vector_axis
-    along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
-    inner = along[-1].extent.constant if along else 1
-    read = [buffer_of(load) for load in scalar.loads(*sweep.reductions)]
-    widest_over = read if read and not sweep.columns else dispatch.parameters
-    if target.is_cpu:
-        # Several registers at once hide latency, but a dynamic row may well be short.
-        widest = target.float_vector * (1 if sweep.scan or (inner is None and (axis or len(along) > 1)) else 4)
-    else:
-        widest = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in widest_over))
-    width = widest if jam[0] <= 2 else min(widest, target.float_vector)  # registers are short
-    if _takes_single_elements(dispatch, along, target):
-        width = 1
-    while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
-        width //= 2
-    thread = (1, width) if axis else (width, 1)
-
-    rows = value(Run(sweep.rows, thread[0]).extent)
-    length = max((value(trip_count(node.loops)) for node in sweep.reductions), default=value(trip_count(sweep.columns)))
-    row_vectors, column_vectors = -(-rows // thread[0]), -(-length // thread[1])
-    if target.is_cpu:
-        subgroup = thread
-        per_workgroup = min(
-            _power_of_two(_CPU_ELEMENTS / (length * thread[0])),
-            max(1, 1024 // (width * length) + row_vectors // target.units),
-        )
-        workgroup = thread[0] * _power_of_two(per_workgroup), thread[1]
-        wanted_splits = min(4 * target.units // row_vectors, length * thread[0] // (4 * _CPU_ELEMENTS))
-    else:
-        spare = target.units * _GPU_THREADS_PER_UNIT / row_vectors  # threads that each row could keep busy
-        if axis:
-            across = min(
-                _power_of_two(column_vectors),
-                _GPU_THREADS,
-                max(target.lanes, _power_of_two(min(spare, column_vectors / 2))),
-            )
-            lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
-        else:
-            across = min(
-                _power_of_two(min(spare / 2, column_vectors / 6)), _GPU_THREADS // min(8, _power_of_two(row_vectors))
-            )
-            down = min(target.lanes, _GPU_THREADS // across)
-            lanes = down, target.lanes // down
-        subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
-        workgroup = _GPU_THREADS // across * thread[0], across * thread[1]
-        wanted_splits = min(int(spare / across), column_vectors * jam[1] // across // 16)
-    return LoweringConfig(
-        workgroup, workgroup[1], subgroup, thread, (*thread, 1), jam=jam, splits=splits or max(1, wanted_splits)
-    )

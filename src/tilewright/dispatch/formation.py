@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Collection
 
 from tilewright.buffers import Buffer, Space
-from tilewright.dispatch.ir import Call, Dispatch, Result
+from tilewright.dispatch.ir import Call, Dispatch, Result, windows_of
+from tilewright.dispatch.memory import typical
 from tilewright.dispatch.storage import Storage
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -92,7 +93,7 @@ def simplify_loops(dispatch: Dispatch) -> Dispatch:
     def simplify_reduction(node: Scalar) -> Scalar:
         if not isinstance(node, Reduction):
             return node
-        nest = Nest(node.loops, indices_in(node)).split_digits().merge_contiguous()
+        nest = Nest(_in_memory_order(node), indices_in(node)).split_digits().merge_contiguous()
         return node.over(tuple(nest.loops), lambda child: scalar.substitute(child, nest.values))
 
     dispatch = dispatch.with_values(lambda value: scalar.rewrite(value, simplify_reduction))
@@ -126,6 +127,14 @@ def _simplify_chain(dispatch: Dispatch) -> Dispatch:
     return dispatch.with_values(lambda value: scalar.rewrite(value, rename))
 
 
+def _in_memory_order(node: Reduction) -> Loops:
+    """By falling stride. The loops of a contraction or of a window are in the order that their op chose."""
+    full = (load.map.indices[0] for load in scalar.loads(node) if load.symbols.issuperset(node.loops))
+    if isinstance(node, Contract | Scan) or windows_of(node) or (offset := next(full, None)) is None:
+        return node.loops
+    return tuple(sorted(node.loops, key=lambda loop: -typical(offset.stride(loop) or ZERO)))
+
+
 def _as_plain_reduction(node: Scalar) -> Scalar:
     return node.as_reduce() if isinstance(node, Contract) else node
 
@@ -145,14 +154,17 @@ def indices_in(*roots: Scalar) -> list[Index]:
 
 
 def _rename(dispatch: Dispatch) -> Dispatch:
-    """Name the variables by their order of appearance."""
+    """Name the variables by their order of appearance. Equal reductions get equal loops, and so become one node."""
     names: dict[Symbol, Symbol] = {}
 
     def renamed(prefix: str, loops: Loops) -> dict[Symbol, Index]:
         return {loop: names.setdefault(loop, variable(f"{prefix}{len(names)}", loop.extent)) for loop in loops}
 
     def rename_bound(node: Scalar) -> Scalar:
-        if isinstance(node, Reduction):
+        if isinstance(node, Reduction) and not isinstance(node, Contract):
+            loops = tuple(variable(f"r{node.depth}_{n}", loop.extent) for n, loop in enumerate(node.loops))
+            return node.over(loops, lambda child: scalar.substitute(child, dict(zip(node.loops, loops, strict=True))))
+        if isinstance(node, Contract):
             values = renamed("k", node.loops)
             return node.over(tuple(map(names.__getitem__, node.loops)), lambda child: scalar.substitute(child, values))
         if isinstance(node, Search):

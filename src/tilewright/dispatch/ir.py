@@ -49,9 +49,9 @@ class Result:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """For each iteration of the parallel `loops`, stores each result.
+    """For each iteration of the parallel `loops`, stores each result. One that uses only `rows` is stored once a row.
 
-    With `split`, the only reduction covers just that share of its range; the offsets say where each share goes.
+    With `split`, each reduction covers just that share of its range; the offsets say where each share goes.
     """
 
     loops: Loops
@@ -67,6 +67,12 @@ class Dispatch:
     def parameters(self) -> tuple[Buffer, ...]:
         read = (buffer_of(load) for load in scalar.loads(*self.values))
         return tuple(dict.fromkeys([*read, *(result.buffer for result in self.results)]))
+
+    @cached_property
+    def rows(self) -> Loops:
+        """The loops in each of whose iterations the reductions are done anew."""
+        nodes = scalar.reductions(*self.values)
+        return tuple(loop for loop in self.loops if not nodes or any(loop in node.symbols for node in nodes))
 
     @cached_property
     def contraction(self) -> Contraction | None:
@@ -197,6 +203,6 @@ def verify_calls(calls: list[Call]) -> None:
         for result in dispatch.results:
             verify_scalar(result.value, dispatch.loops)
             verify_that(result.value.dtype is result.buffer.dtype, f"{result.value.dtype} stored to {result.buffer}")
-            loops = set(dispatch.loops).difference(dispatch.chain.columns if dispatch.chain else ())
+            loops = set(dispatch.rows).difference(dispatch.chain.columns if dispatch.chain else ())
             is_apart = result.combiner or loops <= result.offset.variables
             verify_that(bool(is_apart), f"iterations share an element of {result.buffer}")

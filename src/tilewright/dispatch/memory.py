@@ -6,7 +6,12 @@ from collections.abc import Mapping, Sequence
 from tilewright.graph.ir import Tensor
 from tilewright.indexing.expression import Index, maximum
 
-_TYPICAL_SIZE = 64  # only for telling which slot fits best; any choice is right
+_TYPICAL_SIZE = 64
+
+
+def typical(count: Index) -> int:
+    """A value to compare others with, where any outcome is right."""
+    return int(count.evaluate(dict.fromkeys(count.symbols, _TYPICAL_SIZE)))
 
 
 def plan_memory(steps: Sequence[Mapping[Tensor, Index]]) -> tuple[dict[Tensor, int], list[Index]]:
@@ -20,7 +25,7 @@ def plan_memory(steps: Sequence[Mapping[Tensor, Index]]) -> tuple[dict[Tensor, i
         for tensor, size in step.items():
             if tensor in slot_of:
                 continue
-            need = int(size.evaluate(dict.fromkeys(size.symbols, _TYPICAL_SIZE)))
+            need = typical(size)
             if not free:
                 free.append(len(tenants))
                 tenants.append({})

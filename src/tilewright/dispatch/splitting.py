@@ -16,22 +16,63 @@ from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Contraction, Dispatch, Result, read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.folds import Scan
+from tilewright.graph.folds import Scan, carried_with, reduced
 from tilewright.graph.scalar import Contract, Reduce, Reduction, Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import flat_position, trip_count
 
+_SHORT, _LONG = 32, 1024
+
 
 def can_split(dispatch: Dispatch) -> bool:
+    """No reduction may need another, and no result that needs one may be stored more than once a row."""
+    if dispatch.contraction:
+        return True
     nodes = scalar.reductions(*dispatch.values)
-    if len(nodes) != 1 or isinstance(nodes[0], Scan):
+    if not nodes or any(node.depth > 1 or isinstance(node, Scan | Contract) for node in nodes):
         return False
-    return dispatch.contraction is not None or nodes[0].symbols >= set(dispatch.loops)
+    return all(x.offset.variables <= set(dispatch.rows) for x in dispatch.results if x.value.depth)
+
+
+def short_contiguous_loops(dispatch: Dispatch) -> Loops:
+    """An innermost loop of long reductions that is too short for vectors, but that the last row runs on from.
+
+    The channels of a group are one, in a channels-last image. A split leaves them to its second dispatch.
+    """
+    nodes = scalar.reductions(*dispatch.values)
+    if len({node.loops for node in nodes}) != 1 or dispatch.rows != dispatch.loops or not dispatch.rows:
+        return ()
+    (*outer, inner), row = nodes[0].loops, dispatch.rows[-1]
+    offsets = [load.map.indices[0] for load in scalar.loads(*nodes) if inner in load.symbols]
+    runs_on = any(offset.stride(inner) is ONE and offset.stride(row) is inner.extent for offset in offsets)
+    return (inner,) if runs_on and inner.extent.is_below(_SHORT) and not trip_count(outer).is_below(_LONG) else ()
+
+
+def split_sweep(dispatch: Dispatch, count: int) -> list[Dispatch]:
+    """The dispatch that does the shares, and stores the results that need no reduction, and the one that combines."""
+    share, kept = variable("share", count), short_contiguous_loops(dispatch)
+    places = (share, *dispatch.rows, *kept)
+    by_row = [result for result in dispatch.results if result.offset.variables <= set(dispatch.rows)]
+    results = [result for result in dispatch.results if result not in by_row]
+    totals: dict[Scalar, Scalar] = {}
+    for node in scalar.reductions(*dispatch.values):
+        if node not in totals:
+            parts = reduced(node.combiner, node.loops[: len(node.loops) - len(kept)], node.children)
+            shares = [
+                Result(Buffer(f"partial{n}", x.dtype, trip_count(places), Space.GLOBAL), flat_position(places), x)
+                for n, x in enumerate(parts, len(totals))
+            ]
+            combined = reduced(node.combiner, (share, *kept), tuple(result.destination for result in shares))
+            totals.update(zip(carried_with(node), combined, strict=True))
+            results += shares
+    first = Dispatch((*dispatch.loops, *kept), tuple(results), share)
+    second = Dispatch(dispatch.rows, tuple(by_row)).with_values(lambda value: scalar.replace(value, totals))
+    return [simplify_loops(first) if kept else first, simplify_loops(second)]
 
 
 def split_reduction(dispatch: Dispatch, parts: Sequence[tuple[Reduction, int]]) -> list[Dispatch]:
-    """A dispatch for each part of the reduction, in the given number of shares, and last the one that combines them."""
+    """A dispatch for each part of a contraction, in the given number of shares, and last the one that combines them."""
     (node,) = scalar.reductions(*dispatch.values)
     results, every_share = trip_count(dispatch.loops), variable("share", sum(count for _, count in parts))
     partial = Buffer("partial", node.dtype, results * every_share.extent, Space.GLOBAL)

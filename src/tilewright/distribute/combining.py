@@ -9,7 +9,6 @@ from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.vectors import Evaluator, Held, Lane, Point, reduce_vector
 from tilewright.graph import scalar
 from tilewright.graph.combiners import State, combine, empty_state
-from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE, Index, variable
 from tilewright.indexing.layout import Digit, Level, element_of
 from tilewright.indexing.maps import Bound
@@ -17,6 +16,8 @@ from tilewright.thread.ir import Value
 from tilewright.tile.ir import Combine, Fold
 
 Values = tuple[Value, ...]
+
+_MOST_SHARES = 8  # that one lane reads; with more, each reads one and they are shuffled
 
 
 def emit_combine(lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None]) -> None:
@@ -44,7 +45,8 @@ class _Combination:
     ) -> None:
         self.lane, self.builder, self.statement = lane, lane.builder, statement
         self.threads, self.place = subgroups * lane.target.lanes, place
-        self.empty = self.before = empty_state(statement.combiner, statement.fragments[0].dtype)
+        self.empty = empty_state(statement.combiner, statement.fragments[0].dtype)
+        self.before: State = self.empty
         self.total = total
 
     def emit(self) -> None:
@@ -55,7 +57,7 @@ class _Combination:
         if lanes := digits.get(Level.LANE):
             self._between_lanes(lanes)
         if subgroups := digits.get(Level.SUBGROUP):
-            self._between_subgroups(subgroups)
+            self._between_subgroups(subgroups, lanes)
         if self.statement.running:
             own = (self.builder.compute("join", parts[0].dtype, *parts) for parts in zip(*running, strict=True))
             values = self._merged([self.before, _held(tuple(own))])
@@ -101,7 +103,7 @@ class _Combination:
             self._take_in([(Bound(self.lane.lane // mask % 2 - 1, ONE), _held(other))])
             self.total = self._merged([_held(self.total), _held(other)])
 
-    def _between_subgroups(self, subgroups: Digit) -> None:
+    def _between_subgroups(self, subgroups: Digit, lanes: Digit | None) -> None:
         """Every lane publishes its values and reads those of the same lane in the other subgroups, in a fixed order."""
         width, me = max(value.width for value in self.total), self.lane.subgroup
         dtype, at = self.total[0].dtype, variable("at", width)
@@ -116,12 +118,19 @@ class _Combination:
             Evaluator(self.lane).store(exchange, slot(part, me), (), value, point)
         self.builder.call("workgroup_barrier")
         rank = me // subgroups.stride % subgroups.radix
-        shares: list[tuple[Scalar, ...]] = [
-            tuple(read(exchange, slot(part, me + (n - rank) * subgroups.stride)) for part in range(len(self.total)))
-            for n in range(subgroups.radix)
-        ]
-        self._take_in([(Bound(ONE * n, rank), share) for n, share in enumerate(shares[:-1])], point)
-        self.total = self._merged(shares, point)
+
+        def share(number: Index) -> State:
+            other = me + (number - rank) * subgroups.stride
+            return tuple(read(exchange, slot(part, other)) for part in range(len(self.total)))
+
+        if lanes and _MOST_SHARES < subgroups.radix <= lanes.radix and not self.statement.running:
+            own = share(self.lane.lane // lanes.stride % subgroups.radix)
+            self.total = tuple(Evaluator(self.lane)(value, point) for value in own)
+            self._between_lanes(lanes._replace(radix=subgroups.radix))
+        else:
+            shares = [share(ONE * number) for number in range(subgroups.radix)]
+            self._take_in([(Bound(ONE * number, rank), x) for number, x in enumerate(shares[:-1])], point)
+            self.total = self._merged(shares, point)
         self.builder.call("workgroup_barrier")
 
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 
-from tilewright.buffers import Buffer
+from tilewright.buffers import Buffer, Space
 from tilewright.config.staged import STAGING_ALIGNMENT
 from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.combining import emit_combine, emit_fold
@@ -15,10 +15,11 @@ from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.head_start import lane_loads, may_start_early, prefetch, with_early_copies
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
-from tilewright.distribute.stores import emit_staged_store, emit_store
+from tilewright.distribute.stores import emit_staged_store, emit_stores
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
+from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound
 from tilewright.targets import Target
 from tilewright.thread import ir as thread
@@ -38,6 +39,12 @@ def index_reach(workgroup: Workgroup) -> list[Index]:
 def distribute(workgroup: Workgroup, target: Target, fixed: Collection[Buffer] = ()) -> Kernel:
     """No kernel of the program writes the `fixed` buffers."""
     return _Distributor(workgroup if target.is_cpu else with_early_copies(workgroup, fixed), target, fixed).kernel()
+
+
+def _is_global_store(statement: tile.Statement | None, layout: Layout | None = None) -> bool:
+    if not isinstance(statement, tile.Store):
+        return False
+    return statement.buffer.space is Space.GLOBAL and layout in (None, statement.layout)
 
 
 class _Distributor:
@@ -144,8 +151,9 @@ class _Distributor:
 
     def _block(self, block: tile.Block, runs_on: bool = False) -> None:
         shared = Evaluator(self.lane)
-        for statement in block:
-            if not isinstance(statement, tile.Assign):
+        stores: list[tile.Store] = []
+        for statement, following in itertools.zip_longest(block, block[1:]):
+            if not isinstance(statement, tile.Assign | tile.Combine) and not _is_global_store(statement):
                 shared = Evaluator(self.lane)
             self.products.await_for(statement)
             match statement:
@@ -169,12 +177,18 @@ class _Distributor:
                     self._assign(statement, shared)
                 case tile.Combine():
                     emit_combine(self.lane, statement, self.subgroup.extent, self._place)
+                    shared.forget(*statement.fragments, *statement.running)
                 case tile.Mma():
                     emit_mma(self.lane, statement, self.placement)
                     if not runs_on:
                         self.products.commit(statement)
                 case tile.Store():
-                    emit_store(self.lane, statement)
+                    stores.append(statement)
+                    if not (_is_global_store(statement) and _is_global_store(following, statement.layout)):
+                        emit_stores(shared, stores)
+                        stores = []
+                    if not _is_global_store(statement):
+                        shared = Evaluator(self.lane)
                 case tile.BulkLoad():
                     self._bulk_load(statement)
                 case tile.StagedStore():
@@ -188,11 +202,10 @@ class _Distributor:
         self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])
 
     def _assign(self, assign: tile.Assign, evaluate: Evaluator) -> None:
-        """Consecutive assignments share their loads."""
-        value = expand_functions(assign.value)
-        for register, point in zip(
-            self.lane.registers(assign.fragment), self.lane.points(assign.fragment.layout), strict=True
-        ):
+        value, points = expand_functions(assign.value), list(self.lane.points(assign.fragment.layout))
+        if len(points) == 1 and not self.target.is_cpu:
+            evaluate.prefetch([value], points)
+        for register, point in zip(self.lane.registers(assign.fragment), points, strict=True):
             self.builder.move(register, evaluate(value, point))
         evaluate.forget(assign.fragment)
 

@@ -1,6 +1,7 @@
 """Stores of a tile in registers: direct, or through staged memory."""
 
 import itertools
+from collections.abc import Sequence
 
 from tilewright.dispatch.ir import read
 from tilewright.distribute.functions import expand_functions
@@ -14,17 +15,18 @@ _REGISTERS_AT_ONCE = 16
 _PASSES_AT_ONCE = 4
 
 
-def emit_store(lane: Lane, store: Store) -> None:
-    evaluate, value = Evaluator(lane), expand_functions(store.value)
-    lookups = [(symbol, expand_functions(position)) for symbol, position in store.lookups]
-    points = list(lane.points(store.layout))
+def emit_stores(evaluate: Evaluator, stores: Sequence[Store]) -> None:
+    """They have one layout. A register's values for all of them are worked out before any is stored."""
+    lane, values = evaluate.lane, [expand_functions(store.value) for store in stores]
+    points = list(lane.points(stores[0].layout))
     for first in range(0, len(points), _REGISTERS_AT_ONCE):
-        evaluate.prefetch(value, batch := points[first : first + _REGISTERS_AT_ONCE])
+        evaluate.prefetch(values, batch := points[first : first + _REGISTERS_AT_ONCE])
         for point in batch:
-            result = evaluate(value, point)
-            for piece in evaluate.looked_up(lookups, point):
-                part = lane.builder.extract(result, piece.start, piece.width)
-                evaluate.store(store.buffer, store.offset, store.bounds, part, piece, store.combiner)
+            for store, result in zip(stores, [evaluate(value, point) for value in values], strict=True):
+                lookups = [(symbol, expand_functions(position)) for symbol, position in store.lookups]
+                for piece in evaluate.looked_up(lookups, point):
+                    part = lane.builder.extract(result, piece.start, piece.width)
+                    evaluate.store(store.buffer, store.offset, store.bounds, part, piece, store.combiner)
 
 
 def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
@@ -49,7 +51,7 @@ def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
                 builder.call("bulk_store_wait", pending=slots - at_once)
         builder.call("subgroup_barrier")
         for start, (_, points) in batch:
-            evaluate.prefetch(value, points)
+            evaluate.prefetch([value], points)
             offset = start + piece.offset(row % piece.major, column % piece.minor)
             for point, result in [(point, evaluate(value, point)) for point in points]:
                 evaluate.store(staged.buffer, offset, (), result, point)

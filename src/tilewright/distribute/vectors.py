@@ -90,30 +90,30 @@ class Lane:
 
 
 class Evaluator:
-    """Emits the expressions of one statement. A value that several registers share is computed once."""
+    """Emits expressions in straight-line code. A value that several registers or statements share is computed once."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane, self.builder, self.target = lane, lane.builder, lane.target
-        self._results: dict[tuple[object, ...], Value] = {}
+        self._results: dict[tuple[Scalar, tuple[Index, ...]], Value] = {}
 
     def __call__(self, node: Scalar, point: Point) -> Value:
-        key = (node, *(value for symbol, value in point.values.items() if symbol in node.symbols))
+        key = node, tuple(value for symbol, value in point.values.items() if symbol in node.symbols)
         if key not in self._results:
             self._results[key] = self._emit(node, point)
         return self._results[key]
 
-    def forget(self, fragment: Fragment) -> None:
-        """It has been written, so what was computed from it is out of date."""
-        stale: set[object] = {fragment}
-        for node, *_ in self._results:  # children come first
-            if isinstance(node, Scalar) and not stale.isdisjoint(node.children):
-                stale.add(node)
-        self._results = {key: value for key, value in self._results.items() if key[0] not in stale}
+    def forget(self, *written: Fragment) -> None:
+        """Drop what was computed from their old values. Operands come before their users."""
+        stale: set[object] = set(written)
+        for key in list(self._results):
+            if key[0] in stale or not stale.isdisjoint(key[0].children):
+                stale.add(key[0])
+                del self._results[key]
 
-    def prefetch(self, node: Scalar, points: Sequence[Point]) -> None:
+    def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point]) -> None:
         """Issue the global loads of several registers together, so that their latencies overlap."""
-        searched = {x.position for x in scalar.walk(node) if isinstance(x, Search)}
-        for load in scalar.loads(node):
+        searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search)}
+        for load in scalar.loads(*nodes):
             if buffer_of(load).space is Space.GLOBAL and searched.isdisjoint(load.symbols):
                 for point in points:
                     self(load, point)
@@ -182,7 +182,7 @@ class Evaluator:
         length = node.position.extent
         bits = next((n for n in range(_SEARCH_BITS) if length.is_below(1 << n)), _SEARCH_BITS)
         bit = variable(f"bit{next(self.lane.serial_numbers)}", bits)
-        self.prefetch(node, [point])
+        self.prefetch([node], [point])
         count = self.builder.move(Value(node.dtype, mutable=True), self(scalar.literal(0, node.dtype), point))
         with self.builder.loop(bit, ZERO, bit.extent, ONE):
             inner = self._nested()

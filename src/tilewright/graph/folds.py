@@ -1,4 +1,4 @@
-"""Scalar nodes that loop in other ways than a plain reduction: running totals and bisection."""
+"""Scalar nodes that loop in other ways than a plain reduction: with several values, running totals and bisection."""
 
 from __future__ import annotations
 
@@ -6,9 +6,41 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.dtypes import DType
-from tilewright.graph.scalar import Reduction, Scalar, Transform
+from tilewright.graph.scalar import Reduce, Reduction, Scalar, Transform
 from tilewright.indexing.expression import Index, Substitution, Symbol
 from tilewright.indexing.maps import symbols_of
+
+
+@dataclass(eq=False)
+class Aggregate(Reduction):
+    """One part of a reduction that carries several values (see `combiners`). A dispatch computes its parts together."""
+
+    combiner: str
+    loops: tuple[Symbol, ...]
+    operands: tuple[Scalar, ...]
+    part: int
+
+    def __post_init__(self) -> None:
+        self.dtype = self.operands[self.part].dtype
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.operands
+
+    def over(self, loops: tuple[Symbol, ...], transform: Transform) -> Reduction:
+        return Aggregate(self.combiner, loops, tuple(map(transform, self.operands)), self.part)
+
+
+def reduced(combiner: str, loops: tuple[Symbol, ...], state: tuple[Scalar, ...]) -> tuple[Reduction, ...]:
+    """Each value that the reduction of `state` carries."""
+    if len(state) == 1:
+        return (Reduce(combiner, loops, *state),)
+    return tuple(Aggregate(combiner, loops, state, part) for part in range(len(state)))
+
+
+def carried_with(node: Reduction) -> tuple[Reduction, ...]:
+    """All the parts of its reduction."""
+    return reduced(node.combiner, node.loops, node.operands) if isinstance(node, Aggregate) else (node,)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.arithmetic import OPERATIONS, calculate, identity_of
 from tilewright.dtypes import Array
 from tilewright.errors import Error
-from tilewright.graph.folds import Scan, Search
+from tilewright.graph.folds import Aggregate, Scan, Search
 from tilewright.graph.ir import REPLACE, Assembled, Constant, Graph, Piece, Structured, Tensor
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduce, Scalar, Source, Within
 from tilewright.indexing.expression import Index, Symbol
@@ -62,6 +62,8 @@ class _Evaluation:
                 return calculate("cast", node.dtype, result)
             case Contract():
                 return self._contract(node)
+            case Aggregate():
+                return self._aggregate(node)
             case Scan():
                 return self._scan(node)
             case Search():
@@ -87,6 +89,23 @@ class _Evaluation:
         with np.errstate(all="ignore"):
             result = np.einsum(f"{axes},{axes}->{axes[: len(self.loops)]}", left, right, optimize=True)
         return calculate("cast", node.dtype, result)
+
+    def _aggregate(self, node: Aggregate) -> Array:
+        """In two passes, as the combiners are meant to be equal to."""
+        inner = _Evaluation(self.loops + node.loops, self.array_of, self.sizes)
+        state = [inner.spanning(operand, node.loops).astype(np.float64) for operand in node.operands]
+        axes = tuple(range(len(self.loops), len(inner.loops)))
+        total = functools.partial(np.sum, axis=axes, keepdims=True)
+        with np.errstate(all="ignore"):
+            if node.combiner == "moments":
+                counts, values, squares = state
+                mean = total(counts * values) / np.maximum(total(counts), 1)
+                parts = [total(counts), mean, total(squares + counts * (values - mean) ** 2)]
+            else:
+                values, rests = state
+                top = values.max(axes, keepdims=True, initial=-np.inf)
+                parts = [top, total((rests + 1) * np.exp(values - np.where(top == -np.inf, 0, top))) - 1]
+        return calculate("cast", node.dtype, parts[node.part].squeeze(axes))
 
     def _scan(self, node: Scan) -> Array:
         operand = _Evaluation(self.loops + node.loops, self.array_of, self.sizes).spanning(node.operand, node.loops)

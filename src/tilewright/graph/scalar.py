@@ -51,6 +51,11 @@ class Scalar(metaclass=Interned):
         """The sizes and the free variables."""
         return self._inherited_symbols()
 
+    @cached_property
+    def depth(self) -> int:
+        """The length of the longest chain of reductions in which each needs the one before."""
+        return max((child.depth for child in self.children), default=0) + isinstance(self, Reduction)
+
     def _inherited_symbols(self) -> frozenset[Symbol]:
         return frozenset().union(*(child.symbols for child in self.children))
 

@@ -7,7 +7,7 @@ from tilewright.arithmetic import COMPARISONS, OPERATIONS
 from tilewright.dtypes import DType
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
-from tilewright.graph.folds import Scan, Search
+from tilewright.graph.folds import Aggregate, Scan, Search
 from tilewright.graph.ir import Assembled, Constant, Graph, Input, Piece, Structured
 from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduction, Scalar, Source, Within
 from tilewright.indexing.expression import Symbol
@@ -46,6 +46,7 @@ def format_scalar(root: Scalar, name_of: Callable[[Source], str] = lambda source
             case Reduction():
                 kind = "contract" if isinstance(node, Contract) else f"reduce_{node.combiner}"
                 text = f"{kind}({format_loops(node.loops)}: {operands})"
+                text += f"[{node.part}]" if isinstance(node, Aggregate) else ""
             case _:
                 text = f"{node}({operands})" if operands else str(node)
         if users[node] > 1 and node.children:

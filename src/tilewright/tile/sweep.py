@@ -1,17 +1,27 @@
-"""The generator for everything but contractions: elementwise ops, reductions, normalisations and gathers."""
+"""The generator for everything but contractions: elementwise ops, reductions, normalisations, scans and scatters.
 
-import itertools
+    for each tile of rows:
+        for each pass:
+            for each step along the columns:
+                add to the pass's reductions, and store the results that need none of them
+            combine the columns
+
+Where the steps are few they are written out. The passes then name the same loads, so the row is read only once.
+"""
+
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from tilewright.arithmetic import identity_of
-from tilewright.config.sweep import SweepSchedule
+from tilewright.config.sweep import Pass, SweepSchedule
 from tilewright.dispatch.ir import Result
 from tilewright.graph import scalar
-from tilewright.graph.combiners import combine, empty_state
+from tilewright.graph.approximations import roughly
+from tilewright.graph.combiners import State, combine, empty_state
+from tilewright.graph.folds import Scan, carried_with
 from tilewright.graph.ir import REPLACE
-from tilewright.graph.scalar import Apply, Reduction, Scalar
-from tilewright.indexing.expression import Index, Symbol, ceil_divide, minimum, variable
-from tilewright.indexing.loops import Run
+from tilewright.graph.scalar import Apply, Literal, Reduction, Scalar
+from tilewright.indexing.expression import ONE, Index, Symbol, ceil_divide, minimum, round_up, variable
+from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bounds
 from tilewright.tile import grid
 from tilewright.tile.ir import Assign, Block, Combine, Fragment, Loop, Role, Statement, Store, Workgroup
@@ -20,87 +30,142 @@ _UNROLL = 9  # loads of several steps in flight, on a GPU
 
 
 def tile_sweep(schedule: SweepSchedule) -> Workgroup:
-    dispatch, config, layout, target = schedule.dispatch, schedule.config, schedule.layout, schedule.target
-    rows = schedule.run(schedule.sweep.rows, 0)
-    row, column = layout.coordinates
-    turns = config.workgroup[0] // layout.shape[0]
-    group = variable("row_tile", ceil_divide(rows.extent, config.workgroup[0]))
-    block = variable("row_block", ceil_divide(rows.extent, layout.shape[0])) if turns > 1 else group
-    row_position = block * layout.shape[0] + row % layout.shape[0]
-    held: dict[Scalar, Scalar] = {}
-    extents = [rows.extent]
+    return _Generator(schedule).workgroup()
 
-    def columns_of(run: Run) -> tuple[Symbol, dict[Symbol, Index], Bounds]:
-        step = variable("step", ceil_divide(run.extent, config.reduction))
-        position = step * config.reduction + column % config.reduction
-        extents.append(run.extent)
-        return step, rows.values(row_position) | run.values(position), rows.bounds(row_position) + run.bounds(position)
 
-    def repeat(step: Symbol, *body: Statement, split: Symbol | None = None) -> Loop:
-        start, stop = grid.share_of(step.extent, split)
-        return Loop(
-            step,
-            stop,
-            body,
-            start,
-            unroll=1
-            if target.is_cpu
-            else min(_UNROLL // config.jam[0] // config.jam[1] or 1, (stop - start).constant or _UNROLL // 2),
-        )
+class _Step(NamedTuple):
+    values: dict[Symbol, Index]
+    bounds: Bounds
+    reach: Bounds  # of accesses, which may run on into padding so that they stay whole vectors
 
-    body: list[Statement] = []
-    scan = schedule.sweep.scan
-    for nodes in _side_by_side([] if scan else schedule.sweep.reductions):
-        totals = {node: Fragment(f"total{len(held) + n}", node.dtype, layout) for n, node in enumerate(nodes)}
-        step, values, bounds = columns_of(schedule.run(nodes[0].loops, 1))
-        updates = []
-        for node, total in totals.items():
-            term = scalar.substitute(scalar.replace(node.children[0], held), values)
-            body.append(Assign(total, scalar.literal(identity_of(node.combiner, node.dtype), node.dtype)))
-            updates.append(Assign(total, _accumulated(node.combiner, total, term, bounds)))
-        body.append(repeat(step, *updates, split=dispatch.split))
-        body += (Combine((total,), node.combiner) for node, total in totals.items())
-        held.update(totals.items())
+    def masked(self, term: Scalar, fill: Literal) -> Scalar:
+        if self.reach == self.bounds:
+            return scalar.masked(term, self.bounds, fill.value.item())
+        return scalar.select(scalar.within(self.bounds), scalar.restrict(term, self.reach), fill)
 
-    step, values, bounds = columns_of(schedule.run(schedule.sweep.columns, 1))
-    stores: list[Statement] = []
-    if scan:
-        carry, part, running = (Fragment(name, scan.dtype, layout) for name in ("carry", "part", "running"))
-        term = scalar.substitute(scan.operand, values | Run(scan.loops).values(scan.last.substitute(values)))
-        body.append(Assign(carry, *empty_state(scan.combiner, scan.dtype)))
-        stores += Assign(part, scalar.restrict(term, bounds)), Combine((part,), scan.combiner, (running,))
-        (held[scan],) = combine(scan.combiner, [(carry,), (running,)])
-    for result in dispatch.results:
-        x = result.transformed(
-            lambda node: scalar.restrict(scalar.substitute(scalar.replace(node, held), values), bounds)
-        )
-        if target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
+
+class _Generator:
+    def __init__(self, schedule: SweepSchedule) -> None:
+        self.schedule, self.dispatch, self.config = schedule, schedule.dispatch, schedule.config
+        self.layout, self.rows = schedule.layout, schedule.run(schedule.sweep.rows, 0)
+        self.turns = self.config.workgroup[0] // self.layout.shape[0]
+        self.group = variable("row_tile", ceil_divide(self.rows.extent, self.config.workgroup[0]))
+        self.block = self.group
+        if self.turns > 1:
+            self.block = variable("row_block", ceil_divide(self.rows.extent, self.layout.shape[0]))
+        self.known: dict[Scalar, Scalar] = {}  # the reductions that earlier passes have finished
+
+    def workgroup(self) -> Workgroup:
+        dispatch, group, passes = self.dispatch, self.group, self.schedule.sweep.passes
+        scan = self.schedule.sweep.scan
+        program = tuple(self._scan(scan) if scan else (statement for x in passes for statement in self._pass(x)))
+        if self.turns > 1:
+            stop = minimum((group + 1) * self.turns, self.block.extent)
+            program = (Loop(self.block, stop, program, group * self.turns),)
+        loops = [dispatch.split, group] if dispatch.split else [group]
+        number = grid.workgroup_number(loops, self.schedule.target.most_workgroups)
+        role = Role("all", self.schedule.subgroups, grid.over_tiles(loops, number, program))
+        # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
+        occupancy = None if self.config.jam == (1, 1) else 2
+        extents = self.rows.extent, *(self.schedule.run(x.loops, 1).extent for x in passes)
+        return Workgroup(dispatch.parameters, number, (role,), occupancy=occupancy, extents=extents)
+
+    def _step(self, loops: Loops, number: Index) -> _Step:
+        runs = self.rows, self.schedule.run(loops, 1)
+        firsts, tile = (self.block, number), zip(self.layout.shape, self.layout.coordinates, strict=True)
+        places = [first * length + at % length for first, (length, at) in zip(firsts, tile, strict=True)]
+        values = runs[0].values(places[0]) | runs[1].values(places[1])
+        bounds = [run.bounds(place) for run, place in zip(runs, places, strict=True)]
+        reach, axis = list(bounds), self.schedule.sweep.vector_axis
+        if self.schedule.may_reach_into_padding and (run := runs[axis]).loops:
+            whole = variable("whole", round_up(run.inner_extent, self.config.thread[axis]))
+            reach[axis] = Run((*run.loops[:-1], whole)).bounds(places[axis])
+        return _Step(values, bounds[0] + bounds[1], reach[0] + reach[1])
+
+    def _placed(self, value: Scalar, step: _Step) -> Scalar:
+        return scalar.substitute(scalar.replace(value, self.known), step.values)
+
+    def _cheapened(self, value: Scalar) -> Scalar:
+        return roughly(value) if self.schedule.is_rough else value
+
+    def _pass(self, work: Pass) -> Iterator[Statement]:
+        totals: dict[Reduction, tuple[Fragment, ...]] = {}
+        for node in work.reductions:
+            first = len(self.known) + sum(map(len, totals.values()))
+            totals[node] = tuple(self._fragment(f"total{first + n}", node) for n in range(len(node.children)))
+            yield from map(Assign, totals[node], empty_state(node.combiner, node.dtype))
+
+        at_once = self.schedule.steps_at_once(work)
+        turn = variable("step", ceil_divide(self.schedule.steps_of(work), at_once))
+        # A second reading starts at the end, which the cache is likeliest to have kept.
+        backwards = self.known and not totals and not self.schedule.target.is_cpu
+        numbers = [(turn.extent - 1 - turn if backwards else turn) % turn.extent * at_once + n for n in range(at_once)]
+        body = [statement for node in totals for statement in self._update(node, totals[node], numbers)]
+        body += (self._store(x, self._step(work.loops, number)) for number in numbers for x in work.results)
+        is_shared = bool(
+            work.loops
+        )  # a split gives each share some of the columns, and a result of its own for the row
+        yield from self._repeated(turn, tuple(body), self.dispatch.split if is_shared else None, at_once)
+
+        for node, state in totals.items():
+            yield Combine(state, node.combiner)
+            self.known.update(zip(carried_with(node), state, strict=True))
+
+    def _fragment(self, name: str, like: Scalar) -> Fragment:
+        return Fragment(name, like.dtype, self.layout)
+
+    def _repeated(self, turn: Symbol, body: Block, split: Symbol | None = None, at_once: int = 1) -> Block:
+        if turn.extent is ONE and not split:
+            return body
+        start, stop = grid.share_of(turn.extent, split)
+        unroll = min(_UNROLL // self.config.jam[0] // self.config.jam[1] or 1, (stop - start).constant or _UNROLL // 2)
+        return (Loop(turn, stop, body, start, unroll=1 if self.schedule.target.is_cpu or at_once > 1 else unroll),)
+
+    def _update(self, node: Reduction, state: tuple[Fragment, ...], numbers: list[Index]) -> Iterator[Statement]:
+        steps, empty = [self._step(node.loops, number) for number in numbers], empty_state(node.combiner, node.dtype)
+        terms = [[self._placed(operand, step) for operand in node.children] for step in steps]
+        if node.combiner == "add":
+            total: Scalar = state[0]
+            for step, (term,) in zip(steps, terms, strict=True):
+                total = _added(total, term, step)
+            yield Assign(state[0], self._cheapened(total))
+            return
+        states: list[State] = [tuple(map(step.masked, term, empty)) for step, term in zip(steps, terms, strict=True)]
+        values = tuple(map(self._cheapened, combine(node.combiner, [state, *states])))
+        if len(state) > 1:  # each new value needs all the old ones
+            following = tuple(self._fragment(f"next_{fragment}", fragment) for fragment in state)
+            yield from map(Assign, following, values)
+            values = following
+        yield from map(Assign, state, values)
+
+    def _store(self, result: Result, step: _Step) -> Store:
+        x = result.transformed(lambda node: scalar.restrict(self._placed(node, step), step.reach))
+        if self.schedule.target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
             x = Result.at(x.destination, scalar.apply(x.combiner, x.destination, x.value), REPLACE)
-        stores.append(Store(layout, x.buffer, x.offset, x.bounds, x.value, x.lookups, x.combiner))
-    if scan:
-        stores.append(Assign(carry, *combine(scan.combiner, [(carry,), (part,)])))
-    body.append(repeat(step, *stores))
+        return Store(self.layout, x.buffer, x.offset, x.bounds, self._cheapened(x.value), x.lookups, x.combiner)
 
-    program: Block = tuple(body)
-    if turns > 1:
-        program = (Loop(block, minimum((group + 1) * turns, block.extent), program, group * turns),)
-    loops = [dispatch.split, group] if dispatch.split else [group]
-    number = grid.workgroup_number(loops, target.most_workgroups)
-    role = Role("all", schedule.subgroups, grid.over_tiles(loops, number, program))
-    # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
-    occupancy = None if config.jam == (1, 1) else 2
-    return Workgroup(dispatch.parameters, number, (role,), occupancy=occupancy, extents=tuple(extents))
-
-
-def _side_by_side(nodes: list[Reduction]) -> Iterator[list[Reduction]]:
-    """Reductions over the same loops share one pass. Neither can need the other: it would have loops of its own."""
-    return (list(group) for _, group in itertools.groupby(nodes, lambda node: node.loops))
+    def _scan(self, scan: Scan) -> Iterator[Statement]:
+        carry, part, running = (self._fragment(name, scan) for name in ("carry", "part", "running"))
+        work = self.schedule.sweep.passes[-1]
+        turn = variable("step", self.schedule.steps_of(work))
+        step = self._step(work.loops, turn % turn.extent)
+        term = scalar.substitute(scan.operand, step.values | Run(scan.loops).values(scan.last.substitute(step.values)))
+        (self.known[scan],) = combine(scan.combiner, [(carry,), (running,)])
+        body: Block = (
+            Assign(part, scalar.restrict(term, step.reach)),
+            Combine((part,), scan.combiner, (running,)),
+            *(self._store(result, step) for result in work.results),
+            Assign(carry, *combine(scan.combiner, [(carry,), (part,)])),
+        )
+        yield Assign(carry, *empty_state(scan.combiner, scan.dtype))
+        yield from self._repeated(turn, body)
 
 
-def _accumulated(combiner: str, total: Scalar, term: Scalar, bounds: Bounds) -> Scalar:
-    if combiner == "add" and isinstance(term, Apply) and term.dtype.is_float:
+def _added(total: Scalar, term: Scalar, step: _Step) -> Scalar:
+    zero = scalar.literal(0, term.dtype)
+    if isinstance(term, Apply) and term.dtype.is_float:
         if term.operation == "multiply":
-            return scalar.apply("fma", *(scalar.masked(factor, bounds) for factor in term.operands), total)
+            return scalar.apply("fma", *(step.masked(factor, zero) for factor in term.operands), total)
         if term.operation == "add" and isinstance(last := term.operands[1], Apply) and last.operation == "multiply":
-            return _accumulated(combiner, _accumulated(combiner, total, term.operands[0], bounds), last, bounds)
-    return scalar.apply(combiner, total, scalar.masked(term, bounds, identity_of(combiner, term.dtype)))
+            return _added(_added(total, term.operands[0], step), last, step)
+    return total + step.masked(term, zero)
