@@ -16,6 +16,8 @@ from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
 from tilewright.dispatch.ir import Dispatch, fixed_buffers
+from tilewright.dispatch.merging import merge_calls
+from tilewright.dispatch.overwriting import overwrite_inputs
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.precision import narrow_contractions
 from tilewright.dispatch.siblings import join_chains
@@ -58,6 +60,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
     calls = trace("stacked", CALLS, stack_contractions(calls, set(graph.outputs.values()), target))
+    calls = trace("merged", CALLS, overwrite_inputs(merge_calls(calls, graph.outputs.values(), target), graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 
@@ -75,4 +78,4 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
         for x in fixed:
             variants = ranked[x].result() if x in ranked else select_variants(x, target, options.split)
             parts[x] = [part for variant in variants for part in kernels(x, variant)]
-        return linker.link(graph, calls, parts)
+        return linker.link(graph.returned(), calls, parts)

@@ -100,8 +100,16 @@ def _vector(sweep: Sweep, target: Target, jam: Pair) -> Pair:
         read = [buffer_of(load) for load in scalar.loads(*sweep.reductions)]
         buffers = read if read and not sweep.columns else dispatch.parameters
         width = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in buffers))
-        is_flat = all(result.offset is flat_position(dispatch.loops) for result in dispatch.results)
-        if inner and inner % width and not sweep.reductions and is_flat and len(along) > 1:
+        full = (x.map.indices[0] for x, _ in sweep.vector_accesses if x.symbols.issuperset(dispatch.loops))
+        is_flat = all(offset is flat_position(dispatch.loops) for offset in full)
+        if (
+            inner
+            and inner % width
+            and not sweep.reductions
+            and is_flat
+            and len(along) > 1
+            and not dispatch.results[0].combiner
+        ):
             return width, 1  # vectors run on from one row into the next, so that the full tensors keep wide accesses
         while axis and inner and width > 1 and not any(is_aligned(*x, width) for x in _streams(sweep)):
             width //= 2  # a vector cut into elements would leave gaps between neighbouring lanes

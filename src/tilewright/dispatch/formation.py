@@ -1,5 +1,6 @@
 """Turns each op of a fused graph into a dispatch with as few loops as its accesses allow."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Collection
@@ -21,12 +22,14 @@ from tilewright.indexing.maps import Bound, IndexMap
 def separate_outputs(graph: Graph) -> Graph:
     """Give each output an op of its own: the caller gets a fresh array even for an input, a constant or a repeat."""
     outputs: dict[str, Tensor] = {}
+    taken: set[Tensor] = set()
     for name, tensor in graph.outputs.items():
-        if not isinstance(tensor, Structured | Assembled) or tensor in outputs.values():
+        if not isinstance(tensor, Structured | Assembled) or tensor in taken:
             tensor = compute(tensor.shape, tensor.read)
             tensor.name = name
         outputs[name] = tensor
-    return Graph(graph.inputs, outputs, graph.assumptions)
+        taken.add(tensor)
+    return dataclasses.replace(graph, outputs=outputs)
 
 
 def form_dispatches(graph: Graph, storage: dict[Tensor, Storage]) -> list[Call]:
@@ -40,9 +43,10 @@ def form_dispatches(graph: Graph, storage: dict[Tensor, Storage]) -> list[Call]:
         for op in piece.operands
         if isinstance(op, Structured) and users[op] == 1 and not (piece.combiner and scalar.reductions(op.body))
     }
+    homes = {x.home for x in storage.values()}
     pieces: list[tuple[Piece, Tensor]] = []
     for tensor in tensors:
-        if isinstance(tensor, Structured) and tensor not in inlined:
+        if isinstance(tensor, Structured) and tensor not in inlined and tensor not in homes:
             pieces.append((Piece(tensor, tensor.axes, positions(tensor.axes)), tensor))
         elif isinstance(tensor, Assembled):
             pieces += ((piece, tensor) for piece in tensor.pieces)
@@ -57,15 +61,16 @@ def _form(piece: Piece, whole: Tensor, inlined: Collection[Tensor], storage: dic
 
     value = scalar.cast(element(piece.tensor), whole.dtype)
     destination = _destination(whole, piece.place, {symbol: element(tensor) for symbol, tensor in piece.lookups})
+    homes = {x: storage[x].home or x for x in map(tensor_of, scalar.loads(value, destination))}
     buffers = {
         tensor: Buffer(f"buffer{number}", tensor.dtype, storage[tensor].size, Space.GLOBAL)
-        for number, tensor in enumerate(dict.fromkeys(map(tensor_of, scalar.loads(value, destination))))
+        for number, tensor in enumerate(dict.fromkeys(homes.values()))
     }
 
     def flatten(node: Scalar) -> Scalar:
         if not isinstance(node, Load):
             return node
-        return Load(buffers[tensor_of(node)], node.map.flatten(storage[tensor_of(node)].strides), node.lookups)
+        return Load(buffers[homes[tensor_of(node)]], node.map.flatten(storage[tensor_of(node)].strides), node.lookups)
 
     loops = tuple(loop for axis in storage[whole].order for loop in piece.axes if loop in piece.place[axis].symbols)
     if piece.combiner:  # the order of the updates decides which is last
@@ -85,7 +90,7 @@ def _destination(whole: Tensor, place: tuple[Index, ...], found: dict[Symbol, Sc
     return Load(whole, IndexMap(place, (Bound(flag, ONE),)), (*lookups, (flag, scalar.cast(is_dropped, DType.INT64))))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def simplify_loops(dispatch: Dispatch) -> Dispatch:
     if dispatch.chain:
         return _simplify_chain(dispatch)

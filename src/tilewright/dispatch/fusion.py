@@ -1,7 +1,8 @@
 """Fusion: decides which tensors are stored, and inlines the rest into their readers.
 
 A forward pass gives each contraction the longest elementwise epilogue that has a single result. A backward pass then
-offers every other tensor to the one group that reads it. What remains has one op per dispatch:
+offers every other tensor to the group that reads it, or to several if computing it again moves fewer bytes. What
+remains has at most one reduction in each op; `merging` puts those of a row together.
 
     t = contract(k: a[i, k], b[k, j])
     u = t[i, j] + bias[j]                ->    v = maximum(contract(k: a[i, k], b[k, j]) + bias[j], 0)
@@ -10,17 +11,20 @@ offers every other tensor to the one group that reads it. What remains has one o
 
 from __future__ import annotations
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.dispatch.chain import products_in
+from tilewright.dispatch.memory import typical
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
-from tilewright.graph.scalar import Apply, Contract, Load, Reduction, Scalar
-from tilewright.indexing.expression import ONE, Index, Symbol
+from tilewright.graph.scalar import Apply, Contract, Load, Reduce, Reduction, Scalar
+from tilewright.indexing.expression import ONE, Index, Symbol, product
 from tilewright.indexing.loops import Nest, divisions
 from tilewright.indexing.maps import open_bounds, symbols_of, trip_count
 from tilewright.targets import Target
@@ -28,7 +32,8 @@ from tilewright.targets import Target
 _LARGEST_BODY = 160  # nodes; keeps kernels and recursion small however long a chain is
 _CHEAP_OPERATIONS = 4  # so few that computing them again beats storing them
 _MOST_READS = 4  # a normalisation reads its input three times
-_LONGEST_FUSED_ROW = 1 << 16  # beyond this a reduction needs several workgroups, and so a kernel of its own
+_REPEATED_OPERATIONS = 12  # what a reader may do again for each element, and still wait for memory
+_TINY = 1 << 16  # iterations; a launch takes longer than anything that they might compute again
 _WIDEST_TILE = 256  # a prologue runs once for each tile of the other operand
 
 
@@ -48,6 +53,18 @@ class _Group:
     def axes(self) -> frozenset[Symbol]:
         return frozenset(axis for axis in self.root.axes if axis.extent is not ONE)
 
+    @property
+    def is_tiny(self) -> bool:
+        lengths = [trip_count(node.loops) for node in scalar.reductions(self.body) if isinstance(node, Reduce)]
+        return _at_most(self.root.size * product(lengths), _TINY)
+
+
+class _Effort(NamedTuple):
+    """What computing an op takes, together with the elementwise ops that only it reads."""
+
+    operations: float
+    bytes_read: int
+
 
 def fuse(graph: Graph, target: Target) -> Graph:
     ops = [tensor for tensor in graph.tensors() if isinstance(tensor, Structured)]
@@ -59,17 +76,68 @@ def fuse(graph: Graph, target: Target) -> Graph:
         if scalar.reductions(op.body) or any(x in after_reduction and x not in stored for x in op.operands):
             after_reduction.add(op)
 
+    efforts = _efforts(ops, stored)
+
     readers: dict[Tensor, dict[_Group, None]] = defaultdict(dict)
     groups: dict[Tensor, _Group] = {}
     for op in reversed(ops):
-        group = next(iter(readers[op])) if len(readers[op]) == 1 and op not in stored else None
-        if group and _may_inline(op, group, op in after_reduction, target):
-            group.body = scalar.replace(group.body, {load: op.element(load.map) for load, _ in group.reads(op)})
+        takers = list(readers[op])
+        is_offered = op not in stored and (len(takers) == 1 or _is_worth_repeating(op, efforts[op], takers))
+        if is_offered and all(_may_inline(op, group, op in after_reduction, target) for group in takers):
+            for group in takers:
+                group.body = scalar.replace(group.body, {load: _element(op, load) for load, _ in group.reads(op)})
         else:
-            group = groups[op] = _Group(op, op.body)
+            takers = [groups.setdefault(op, _Group(op, op.body))]
         for operand in op.operands:
-            readers[operand][group] = None
+            readers[operand].update(dict.fromkeys(takers))
     return graph.transform(lambda op: op, {root: group.body for root, group in groups.items()})
+
+
+def _efforts(ops: list[Structured], stored: set[Tensor]) -> dict[Tensor, _Effort]:
+    users = Counter(operand for op in ops for operand in op.operands)
+    efforts: dict[Tensor, _Effort] = {}
+    for op in ops:
+        operations, bytes_read = math.inf if op.body.depth else sum(map(_weight, scalar.walk(op.body))), 0
+        for load in scalar.loads(op.body):
+            source = tensor_of(load)
+            if source in efforts and users[source] == 1 and source not in stored and source.size is op.size:
+                operations, bytes_read = (
+                    operations + efforts[source].operations,
+                    bytes_read + efforts[source].bytes_read,
+                )
+            else:
+                bytes_read += typical(trip_count(_variables(load))) * load.dtype.bytes
+        efforts[op] = _Effort(operations, bytes_read)
+    return efforts
+
+
+def _weight(node: Scalar) -> int:
+    if not isinstance(node, Apply) or node.operation == "cast":
+        return 0
+    return _REPEATED_OPERATIONS if node.operation in TRANSCENDENTAL | {"divide", "sqrt"} else 1
+
+
+def _is_worth_repeating(op: Structured, effort: _Effort, groups: list[_Group]) -> bool:
+    """Stored, it would be written once and read by all the groups but the one that it merges with."""
+    if effort.operations > _REPEATED_OPERATIONS:
+        return False
+    if any(isinstance(reduction, Contract) for group in groups for _, reduction in group.reads(op)):
+        return False
+    return (
+        all(group.is_tiny for group in groups)
+        or (len(groups) - 1) * effort.bytes_read < len(groups) * typical(op.size) * op.dtype.bytes
+    )
+
+
+def _element(op: Structured, load: Load) -> Scalar:
+    """A gather's lookups move to the loads that use them."""
+
+    def looked_up(node: Scalar) -> Scalar:
+        if not isinstance(node, Load):
+            return node
+        return Load(node.source, node.map, (*node.lookups, *(x for x in load.lookups if x[0] in node.map.symbols)))
+
+    return scalar.rewrite(op.element(load.map), looked_up) if load.lookups else op.element(load.map)
 
 
 def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:
@@ -97,9 +165,18 @@ def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:
             waiting.remove(user)
             length = length if waiting else len(members)
             waiting.update(users[user])
+        while length > 1 and _only_widens(members[length - 1], users, outputs):
+            length -= 1
         claimed.update(members[:length])
         ends.add(members[length - 1])
     return ends
+
+
+def _only_widens(op: Structured, users: dict[Tensor, list[Structured]], outputs: set[Tensor]) -> bool:
+    """Whether it is a cast that sweeps would do for themselves, reading fewer bytes."""
+    narrow = scalar.without_casts(op.body)
+    is_cast = isinstance(narrow, Load) and narrow.dtype.bytes < op.dtype.bytes
+    return is_cast and op not in outputs and not any(isinstance(user.body, Contract) for user in users[op])
 
 
 def _is_one_to_one(load: Load, loops: frozenset[Symbol]) -> bool:
@@ -127,7 +204,7 @@ def _at_most(size: Index, limit: int) -> bool:
 
 def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Target) -> bool:
     reads = list(group.reads(op))
-    if len(reads) > _MOST_READS or any(load.lookups for load, _ in reads):
+    if len(reads) > _MOST_READS or not all(_may_gather(op, load, group) for load, _ in reads if load.lookups):
         return False
     if any(not _variables(load).issubset([*group.axes, *(node.loops if node else ())]) for load, node in reads):
         return False  # a search reads it
@@ -138,8 +215,8 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
     if products_in(group.body) and any(reduction for _, reduction in reads):
         return False  # a chain has taken in all that it should
     if own := scalar.reductions(op.body):
-        return len(reads) == 1 and reads[0][1] is None and _reduction_fits(own[0], reads[0][0], group)
-    belongs_to_row = after_reduction and not any(isinstance(x, Contract) for x in scalar.reductions(group.body))
+        is_alone = len(reads) == 1 and not group.body.depth and not isinstance(own[0], Scan)
+        return is_alone and _is_one_to_one(reads[0][0], group.axes)
     for load, reduction in reads:
         used = _variables(load)
         if any(len(index.variables) > 1 for index, _ in load.map.bounds):
@@ -151,24 +228,14 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
             operand = next(side for side in reduction.children if load in scalar.loads(side))
             if len(scalar.loads(op.body)) > 2 or not _is_cheap(scalar.replace(operand, {load: op.element(load.map)})):
                 return False
-        elif not reduction and used != group.axes and not _is_cheap(op.body) and not belongs_to_row:
+        elif not reduction and used != group.axes and not _is_cheap(op.body) and not group.is_tiny:
             return False  # a broadcast value would be computed again for each reader
     return True
 
 
-def _reduction_fits(reduction: Reduction, load: Load, group: _Group) -> bool:
-    present = scalar.reductions(group.body)
-    if any(isinstance(node, Scan) for node in (reduction, *present)):
+def _may_gather(op: Structured, load: Load, group: _Group) -> bool:
+    """Whether few of its elements are wanted, and only loads need to know which."""
+    if op.body.depth or typical(trip_count(_variables(load))) >= typical(op.size) or products_in(group.body):
         return False
-    if isinstance(reduction, Contract):
-        return not present and _is_one_to_one(load, group.axes)
-    rows = _variables(load)
-    if not _is_one_to_one(load, rows):
-        return False
-    if any(isinstance(node, Contract) or _variables(node) != rows for node in present):
-        return False
-    if rows == group.axes and not present:
-        return True
-    length = trip_count(reduction.loops)
-    is_short = _at_most(length, _LONGEST_FUSED_ROW) or (length.constant is None and bool(rows))
-    return is_short and trip_count(group.axes - rows) in (length, ONE)
+    element = _element(op, load)
+    return _variables(element) <= _variables(load) and set(load.children) <= set(scalar.walk(element))

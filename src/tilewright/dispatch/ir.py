@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,7 +60,7 @@ class Dispatch:
     results: tuple[Result, ...]
     split: Symbol | None = None
 
-    @property
+    @cached_property
     def values(self) -> tuple[Scalar, ...]:
         """All that is computed: what is stored, and the positions that a scatter looks up."""
         return tuple(x for result in self.results for x in (result.value, *result.destination.children))
@@ -67,6 +69,10 @@ class Dispatch:
     def parameters(self) -> tuple[Buffer, ...]:
         read = (buffer_of(load) for load in scalar.loads(*self.values))
         return tuple(dict.fromkeys([*read, *(result.buffer for result in self.results)]))
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(result.buffer for result in self.results)
 
     @cached_property
     def rows(self) -> Loops:
@@ -127,11 +133,31 @@ class Contraction:
         return any(_is_tap(loop, self.node) for loop in self.columns)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     name: str
     dispatch: Dispatch
     arguments: dict[Buffer, Tensor]
+
+    @cached_property
+    def reads(self) -> frozenset[Tensor]:
+        """What it updates is among them."""
+        updated = (result.destination for result in self.dispatch.results if result.combiner)
+        return frozenset(self.arguments[buffer_of(load)] for load in scalar.loads(*self.dispatch.values, *updated))
+
+    @cached_property
+    def writes(self) -> frozenset[Tensor]:
+        return frozenset(self.arguments[buffer] for buffer in self.dispatch.written)
+
+    def with_buffers_of(self, other: Call) -> Call:
+        """The same call, in which a buffer is one of `other`'s exactly if it stands for the same tensor."""
+        buffers, taken = {tensor: x for x, tensor in other.arguments.items()}, {x.name for x in other.arguments}
+        names = (name for number in itertools.count() if (name := f"buffer{number}") not in taken)
+        for buffer, tensor in self.arguments.items():
+            if tensor not in buffers:
+                buffers[tensor] = Buffer(next(names), buffer.dtype, buffer.size, buffer.space)
+        dispatch = _with_buffers(self.dispatch, tuple((x, buffers[tensor]) for x, tensor in self.arguments.items()))
+        return Call(self.name, dispatch, {buffers[tensor]: tensor for tensor in self.arguments.values()})
 
     def with_dispatch(self, dispatch: Dispatch, more_arguments: dict[Buffer, Tensor]) -> Call:
         arguments = self.arguments | more_arguments
@@ -140,12 +166,22 @@ class Call:
 
 def fixed_buffers(calls: list[Call]) -> dict[Dispatch, frozenset[Buffer]]:
     """For each distinct dispatch, the parameters whose arguments nothing ever writes."""
-    written = {call.arguments[result.buffer] for call in calls for result in call.dispatch.results}
+    written = {tensor for call in calls for tensor in call.writes}
     fixed: dict[Dispatch, frozenset[Buffer]] = {}
     for call in calls:
         own = frozenset(buffer for buffer, tensor in call.arguments.items() if tensor not in written)
         fixed[call.dispatch] = fixed.get(call.dispatch, own) & own
     return fixed
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_buffers(dispatch: Dispatch, pairs: tuple[tuple[Buffer, Buffer], ...]) -> Dispatch:
+    buffers = dict(pairs)
+
+    def rule(node: Scalar) -> Scalar:
+        return Load(buffers[buffer_of(node)], node.map, node.lookups) if isinstance(node, Load) else node
+
+    return dispatch.with_values(lambda value: scalar.rewrite(value, rule))
 
 
 def buffer_of(load: Load) -> Buffer:

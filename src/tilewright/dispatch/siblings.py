@@ -1,11 +1,9 @@
 """Joins chains that compute the same product: attention and its statistics, or the gradients of its keys and values."""
 
-from tilewright.buffers import Buffer
 from tilewright.dispatch.chain import MOST_PRODUCTS, WIDEST, Chain
-from tilewright.dispatch.ir import Call, Dispatch, Result, buffer_of
+from tilewright.dispatch.ir import Call, Dispatch, buffer_of
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import extents, trip_count
 
@@ -19,22 +17,14 @@ def join_chains(calls: list[Call]) -> list[Call]:
             if (earlier := last_with.get(sources)) and (both := _join(earlier, call)):
                 first = joined.index(earlier)
                 between = joined[first + 1 :]
-                if _reads(call).isdisjoint(x for other in (earlier, *between) for x in _writes(other)):
+                if call.reads.isdisjoint(x for other in (earlier, *between) for x in other.writes):
                     joined[first] = last_with[sources] = both
                     continue
-                if _writes(earlier).isdisjoint(x for other in (*between, call) for x in _reads(other)):
+                if earlier.writes.isdisjoint(x for other in (*between, call) for x in other.reads):
                     joined[first:], call = between, both
             last_with[sources] = call
         joined.append(call)
     return joined
-
-
-def _reads(call: Call) -> set[Tensor]:
-    return {call.arguments[buffer_of(load)] for load in scalar.loads(*call.dispatch.values)}
-
-
-def _writes(call: Call) -> set[Tensor]:
-    return {call.arguments[result.buffer] for result in call.dispatch.results}
 
 
 def _in_common_order(chain: Chain) -> Loops:
@@ -54,24 +44,13 @@ def _join(first: Call, second: Call) -> Call | None:
     if extents(own + ours.keys) != extents(other + theirs.keys):
         return None
 
-    buffers = {tensor: buffer for buffer, tensor in first.arguments.items()}
-    for buffer, tensor in second.arguments.items():
-        buffers.setdefault(tensor, Buffer(f"buffer{len(buffers)}", buffer.dtype, buffer.size, buffer.space))
-
-    def shared(node: Scalar) -> Scalar:
-        if isinstance(node, Load):
-            return Load(buffers[second.arguments[buffer_of(node)]], node.map, node.lookups)
-        return node
-
+    second = second.with_buffers_of(first)
     moved = second.dispatch.with_loops(own, dict(zip(other, own, strict=True)))
-    results = (
-        Result(buffers[second.arguments[x.buffer]], x.offset, scalar.rewrite(x.value, shared)) for x in moved.results
-    )
-    dispatch = Dispatch(first.dispatch.loops, (*first.dispatch.results, *results))
+    dispatch = Dispatch(first.dispatch.loops, first.dispatch.results + moved.results)
     chain = dispatch.chain
     assert chain
     is_shared = len(chain.products) == max(len(ours.products), len(theirs.products)) <= MOST_PRODUCTS
     is_alike = (chain.batch, chain.rows) == (ours.batch, ours.rows) and chain.scores == ours.scores == theirs.scores
     if not is_shared or not is_alike or not (trip_count(chain.columns) * len(chain.sums)).is_below(WIDEST + 1):
         return None
-    return Call(first.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()})
+    return first.with_dispatch(dispatch, second.arguments)

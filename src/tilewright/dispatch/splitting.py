@@ -32,7 +32,8 @@ def can_split(dispatch: Dispatch) -> bool:
     nodes = scalar.reductions(*dispatch.values)
     if not nodes or any(node.depth > 1 or isinstance(node, Scan | Contract) for node in nodes):
         return False
-    return all(x.offset.variables <= set(dispatch.rows) for x in dispatch.results if x.value.depth)
+    is_static = trip_count(dispatch.loops).constant is not None  # or partial results are sized by all the loops
+    return all(x.offset.variables <= set(dispatch.rows) for x in dispatch.results if x.value.depth or not is_static)
 
 
 def short_contiguous_loops(dispatch: Dispatch) -> Loops:

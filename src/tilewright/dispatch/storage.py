@@ -5,13 +5,15 @@ which makes the activations of a convolutional network channels-last, and orders
 reads it does, which makes the transposes around attention free.
 """
 
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.graph import scalar
-from tilewright.graph.ir import Graph, Structured, Tensor, tensor_of
-from tilewright.graph.scalar import Contract, Source
+from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, positions, tensor_of
+from tilewright.graph.scalar import Contract, Load, Source
 from tilewright.indexing.expression import ONE, Index, product, round_up
-from tilewright.indexing.maps import Shape, offset_of, row_major_strides
+from tilewright.indexing.maps import Shape, linearize, offset_of, open_bounds, row_major_strides
 from tilewright.targets import Target
 
 
@@ -20,6 +22,7 @@ class Storage:
     order: tuple[int, ...]  # of the axes, the contiguous one last
     strides: Shape
     size: Index
+    home: Tensor | None = None  # an output that is a view of all of it, and whose memory it shares
 
     @staticmethod
     def of(shape: Shape, order: tuple[int, ...], row: Index | None = None) -> "Storage":
@@ -33,8 +36,8 @@ class Storage:
 def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
     tensors, outputs = graph.tensors(), set(graph.outputs.values())
     read_order = _contraction_read_orders(tensors)
-    storage: dict[Tensor, Storage] = {}
-    for tensor in tensors:
+    storage = dict(x for output in graph.outputs.values() for x in _stored_as(output, outputs))
+    for tensor in (x for x in tensors if x not in storage):
         order, row = tuple(range(tensor.rank)), None
         if isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
             minor = _working_axis(tensor, storage)
@@ -43,6 +46,21 @@ def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
                 row = round_up(tensor.shape[minor], target.copy_engine.alignment_bytes // tensor.dtype.bytes)
         storage[tensor] = Storage.of(tensor.shape, order, row)
     return storage
+
+
+def _stored_as(output: Tensor, outputs: set[Tensor]) -> Iterator[tuple[Tensor, Storage]]:
+    """The tensor that the output transposes or reshapes, in the order that makes a copy needless."""
+    if not isinstance(output, Structured) or not isinstance(load := output.body, Load) or load.lookups:
+        return
+    source, indices = tensor_of(load), load.map.indices
+    if not isinstance(source, Structured | Assembled) or source in outputs or open_bounds(load.map.bounds):
+        return
+    keys = [min(map(output.axes.index, index.variables), default=-1) for index in indices]
+    found = Storage.of(source.shape, tuple(sorted(range(source.rank), key=keys.__getitem__)))
+    if found.size is output.size and offset_of(indices, found.strides) is linearize(
+        positions(output.axes), output.shape
+    ):
+        yield source, dataclasses.replace(found, home=output)
 
 
 def _contraction_in(op: Structured) -> Contract | None:

@@ -9,6 +9,7 @@ gathers are loads with an index map; reductions, scans and contractions are node
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -129,28 +130,42 @@ class Graph:
     inputs: tuple[Input, ...]
     outputs: dict[str, Tensor]
     assumptions: list[Index] = field(default_factory=list)  # each is nonnegative, or the graph does not apply
+    # Outputs, by name, that are computed into the memory of an input of their shape and type, and are not returned.
+    overwrites: dict[str, Input] = field(default_factory=dict, kw_only=True)
 
     def tensors(self) -> list[Tensor]:
         return in_order(self.outputs.values())
 
     def transform(self, rule: Callable[[Structured], Tensor], bodies: Mapping[Tensor, Scalar] | None = None) -> Graph:
         """Apply `rule` to every op, after its operands. `bodies` first gives some of the ops new ones."""
-        results: dict[Tensor, Tensor] = {}
+        return self._rebuilt({}, rule, bodies or {})
 
+    def replace(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
+        """With other tensors in the place of some. What only those read is gone."""
+        return self._rebuilt(dict(replacements), lambda op: op, {})
+
+    def returned(self) -> Graph:
+        """As its callers see it."""
+        outputs = {name: tensor for name, tensor in self.outputs.items() if name not in self.overwrites}
+        return Graph(self.inputs, outputs, self.assumptions)
+
+    def _rebuilt(
+        self, results: dict[Tensor, Tensor], rule: Callable[[Structured], Tensor], bodies: Mapping[Tensor, Scalar]
+    ) -> Graph:
         def redirect(node: Scalar) -> Scalar:
             if not isinstance(node, Load) or (source := results.get(tensor_of(node), node.source)) is node.source:
                 return node
             return scalar.cast(Load(source, node.map, node.lookups), node.dtype)
 
-        for tensor in self.tensors():
+        for tensor in in_order(self.outputs.values(), skipped=results):
             if isinstance(tensor, Structured):
-                body = scalar.rewrite((bodies or {}).get(tensor, tensor.body), redirect)
+                body = scalar.rewrite(bodies.get(tensor, tensor.body), redirect)
                 results[tensor] = rule(tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
             elif isinstance(tensor, Assembled):
                 pieces = tuple(piece.reading(results) for piece in tensor.pieces)
                 results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
         outputs = {name: results.get(tensor, tensor) for name, tensor in self.outputs.items()}
-        return Graph(self.inputs, outputs, self.assumptions)
+        return dataclasses.replace(self, outputs=outputs)
 
 
 def tensor_of(load: Load) -> Tensor:
@@ -158,10 +173,10 @@ def tensor_of(load: Load) -> Tensor:
     return load.source
 
 
-def in_order(roots: Iterable[Tensor]) -> list[Tensor]:
+def in_order(roots: Iterable[Tensor], skipped: Iterable[Tensor] = ()) -> list[Tensor]:
     """The roots and all that they read, each tensor after its operands."""
     ordered: list[Tensor] = []
-    seen: set[Tensor] = set()
+    seen = set(skipped)
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         tensor, expanded = stack.pop()

@@ -75,7 +75,8 @@ def format_graph(graph: Graph) -> str:
         else:
             definition = f"{list(tensor.shape)} = {'constant' if isinstance(tensor, Constant) else 'input'}"
         lines.append(f"{names[tensor]}: {tensor.dtype}{definition}  # {tensor.name!r}")
-    return "\n".join([*lines, *(f"output {name!r} = {names[tensor]}" for name, tensor in graph.outputs.items())])
+    lines += (f"output {name!r} = {names[tensor]}" for name, tensor in graph.outputs.items())
+    return "\n".join([*lines, *(f"{name!r} overwrites {names[tensor]}" for name, tensor in graph.overwrites.items())])
 
 
 def verify_scalar(root: Scalar, in_scope: Iterable[Symbol]) -> None:
@@ -99,6 +100,9 @@ def verify_scalar(root: Scalar, in_scope: Iterable[Symbol]) -> None:
 
 def verify_graph(graph: Graph) -> None:
     sizes = {symbol for tensor in graph.inputs for extent in tensor.shape for symbol in extent.symbols}
+    for name, old in graph.overwrites.items():
+        new = graph.outputs[name]
+        verify_that((new.dtype, new.shape) == (old.dtype, old.shape), f"{name!r} does not fit in {old.name!r}")
     for tensor in graph.tensors():
         verify_that(all(extent.symbols <= sizes for extent in tensor.shape), f"no input gives {tensor.shape}")
         verify_that(not isinstance(tensor, Input) or tensor in graph.inputs, f"{tensor.name!r} is not an input")

@@ -88,6 +88,15 @@ def put_along(
     def place(at: At) -> list[Index | Scalar]:
         return [*at[:axis], checked(indices.read(at), x, axis, owner, wraps), *at[axis + 1 :]]
 
+    def element(at: At) -> Scalar:
+        row = with_axis(at, axis, ZERO)
+        is_hit = checked(indices.read(row), x, axis, owner, wraps).equals(scalar.index_value(at[axis]))
+        return select(is_hit, values.read(row), x.read(at))
+
+    # One value in each row of a constant, as in the gradient of a loss, fuses into its readers and is never stored.
+    is_one_hot = indices.shape == with_axis(x.shape, axis, ONE) and isinstance(x, Structured) and not x.operands
+    if is_one_hot and not combiner and common_type(x, values) and not x.size.is_below(1):
+        return compute(x.shape, element)
     return scatter(combiner, x, compute(indices.shape, values.read), place, includes_old)
 
 

@@ -1,0 +1,179 @@
+"""Makes one dispatch of two, where they can walk through memory together.
+
+    t[i*n + j] = x[i*n + j] + r[i*n + j]            t[i*n + j] = x[i*n + j] + r[i*n + j]
+                                              ->    m[i] = sum(k: x[i*n + k] + r[i*n + k])
+    m[i] = sum(k: t[i*n + k])
+
+An access that both make to one buffer says how the loops of the smaller follow from those of the larger. What the
+second loads from the first is replaced by its value. Equal values are one node, so nothing is computed or loaded twice.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from tilewright.buffers import Buffer
+from tilewright.dispatch.formation import simplify_loops
+from tilewright.dispatch.ir import Dispatch, Result, windows_of
+from tilewright.dispatch.memory import typical
+from tilewright.dispatch.splitting import can_split
+from tilewright.graph import scalar
+from tilewright.graph.folds import Scan, Search
+from tilewright.graph.ops.reductions import SHORT_COLUMN
+from tilewright.graph.scalar import Load, Scalar
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol
+from tilewright.indexing.loops import Nest, divisions
+from tilewright.indexing.maps import flat_position, trip_count
+from tilewright.targets import Target
+
+_MOST_NODES, _MOST_BUFFERS = 320, 48  # keep kernels, their registers and their arguments small
+_LONGEST_ROW = 1 << 16  # beyond this a reduction needs several workgroups, unless there are rows enough
+_SHORTEST_RUN = 32  # of contiguous columns, where there are others that are not
+
+Values = dict[Symbol, Index]
+
+
+@functools.lru_cache(maxsize=4096)
+def join(first: Dispatch, second: Dispatch, unwanted: frozenset[Buffer], target: Target) -> Dispatch | None:
+    """`second` may read what `first` stores. `unwanted` are the results that nothing else reads."""
+    if not _may_join(first, second):
+        return None
+    outer, inner = sorted((first, second), key=lambda x: (-typical(trip_count(x.loops)), -_depth(x)))
+    for values in _pairings(inner, outer):
+        nest = Nest(outer.loops, list(values.values())).split_digits()
+        if any(divisions(nest.indices)) or (_is_rigid(first) and tuple(nest.loops) != first.loops):
+            continue
+        substitutions = {outer: nest.values, inner: {loop: x.substitute(nest.values) for loop, x in values.items()}}
+        earlier, later = (x.with_loops(tuple(nest.loops), substitutions[x]) for x in (first, second))
+        moved = later if inner is second else earlier
+        if all(map(_is_rearranged, inner.results, moved.results)) and (both := _forwarded(earlier, later)):
+            kept = tuple(result for result in both.results if result.buffer not in unwanted)
+            if _is_sweep(both) and _is_efficient(joined := simplify_loops(_in_use(both, kept)), first, target):
+                return joined
+    return None
+
+
+def _depth(dispatch: Dispatch) -> int:
+    return max(value.depth for value in dispatch.values)
+
+
+def _is_rigid(dispatch: Dispatch) -> bool:
+    """Whether its loops are laid out for one reduction, so that it can take in only elementwise consumers."""
+    nodes = scalar.reductions(*dispatch.values)
+    return bool(dispatch.contraction) or any(
+        isinstance(node, Scan) or (node.combiner == "add" and windows_of(node)) for node in nodes
+    )
+
+
+def _may_join(first: Dispatch, second: Dispatch) -> bool:
+    nodes = list(scalar.walk(*first.values, *second.values))
+    if len(nodes) > _MOST_NODES or len({*first.parameters, *second.parameters}) > _MOST_BUFFERS:
+        return False
+    if any(x.chain or x.results[0].combiner for x in (first, second)) or any(isinstance(x, Search) for x in nodes):
+        return False
+    if _is_rigid(first):
+        is_consumer = all(first.written & {x.source for x in scalar.loads(result.value)} for result in second.results)
+        return is_consumer and not _depth(second) and trip_count(first.loops) is trip_count(second.loops)
+    return not _is_rigid(second)
+
+
+def _solved(offset: Index, found: Index) -> Values | None:
+    """The values of its variables that make `offset` equal `found`, if there is one way only."""
+    strides = {loop: stride for loop in sorted(offset.variables, key=str) if (stride := offset.stride(loop))}
+    if len(strides) < len(offset.variables):
+        return None
+    values: Values = {}
+    rest, room = found - offset.substitute(dict.fromkeys(strides, ZERO)), None
+    for loop in sorted(strides, key=lambda loop: -typical(strides[loop])):
+        stride = strides[loop]
+        if typical(stride) < 1 or (room and not (room - stride * loop.extent).is_nonnegative):
+            return None
+        values[loop], rest, room = rest // stride, rest % stride, stride
+    is_inside = all(value.is_within(loop.extent) for loop, value in values.items())
+    return values if rest is ZERO and is_inside else None
+
+
+def _pairings(inner: Dispatch, outer: Dispatch) -> Iterator[Values]:
+    """Ways to write the loops of `inner` in those of `outer`."""
+
+    def accesses(dispatch: Dispatch) -> list[Load]:
+        every = [*(result.destination for result in dispatch.results), *scalar.loads(*dispatch.values)]
+        return [access for access in every if not access.lookups and not access.map.bounds]
+
+    theirs = accesses(outer)
+    offsets = [
+        (own.map.indices[0], other.map.indices[0])
+        for own in accesses(inner)
+        for other in theirs
+        if own.source is other.source and own.symbols.issuperset(inner.loops)
+    ]
+    if trip_count(inner.loops) is trip_count(outer.loops) and not _depth(inner) and not _depth(outer):
+        offsets.append((flat_position(inner.loops), flat_position(outer.loops)))
+    for own, other in dict.fromkeys(offsets):
+        values = _solved(own, other)
+        if values is not None and all(values[loop].variables.issubset(outer.loops) for loop in inner.loops):
+            yield {loop: values[loop] for loop in inner.loops}
+
+
+def _is_rearranged(result: Result, moved: Result) -> bool:
+    """Whether it still stores each of its elements once."""
+    is_injective = _solved(moved.offset, moved.offset) is not None
+    return is_injective and trip_count(moved.offset.variables) is trip_count(result.offset.variables)
+
+
+def _forwarded(earlier: Dispatch, later: Dispatch) -> Dispatch | None:
+    """Both sets of results, if `later` reads only what `earlier` stores in the same row, and each element once."""
+    known: dict[Scalar, Scalar] = {}
+    for load in scalar.loads(*later.values):
+        if not (sources := [result for result in earlier.results if result.buffer is load.source]):
+            continue
+        (source, *others), offset = sources, load.map.indices[0]
+        values = None if others or load.lookups or load.map.bounds else _solved(source.offset, offset)
+        if values is None or trip_count(offset.variables) is not trip_count(values):
+            return None
+        if any(value is not loop and not value.variables.isdisjoint(earlier.loops) for loop, value in values.items()):
+            return None
+        if any(values.get(loop) is not loop for loop in earlier.rows if source.value.depth):
+            return None
+        known[load] = scalar.substitute(source.value, values)
+    later = later.with_values(lambda value: scalar.replace(value, known))
+    return Dispatch(earlier.loops, earlier.results + later.results)
+
+
+def _is_sweep(dispatch: Dispatch) -> bool:
+    """Whether all reductions have the same rows, and each result is stored once a row or once a column."""
+    loops, rows, nodes = set(dispatch.loops), set(dispatch.rows), scalar.reductions(*dispatch.values)
+    if _is_rigid(dispatch):
+        rows = loops
+    elif any(node.symbols & loops != rows for node in nodes) or (
+        rows != loops and any(trip_count(node.loops) is not trip_count(loops - rows) for node in nodes)
+    ):
+        return False
+    return all(result.offset.variables in (rows, loops) for result in dispatch.results)
+
+
+def _in_use(dispatch: Dispatch, results: tuple[Result, ...]) -> Dispatch:
+    return Dispatch(tuple(x for x in dispatch.loops if any(x in y.offset.symbols for y in results)), results)
+
+
+def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:
+    loops, rows, nodes = dispatch.loops, dispatch.rows, scalar.reductions(*dispatch.values)
+    full = [result.offset for result in dispatch.results if result.offset.variables == set(loops)]
+    if loops and any(offset.stride(loops[-1]) is not ONE for offset in full[1:]):
+        return False
+    if not nodes or _is_rigid(first):
+        return bool(dispatch.contraction) == bool(first.contraction)
+    length, columns = max(typical(trip_count(node.loops)) for node in nodes), [x for x in loops if x not in rows]
+    if columns:
+        is_contiguous = loops[-1] is columns[-1]
+        if is_contiguous and length > SHORT_COLUMN and loops[-1].extent.is_below(_SHORTEST_RUN):
+            return False
+    else:
+        offsets = [load.map.indices[0] for load in scalar.loads(*nodes)]
+        is_contiguous = any(offset.stride(node.loops[-1]) is ONE for node in nodes for offset in offsets)
+    if can_split(dispatch):
+        return True
+    # One workgroup must now take a whole row.
+    if not rows and any(trip_count(node.loops).constant is None for node in nodes):
+        return False
+    has_rows_enough = (trip_count(rows) - target.units).is_nonnegative
+    return length <= _LONGEST_ROW or has_rows_enough if is_contiguous else length <= SHORT_COLUMN
