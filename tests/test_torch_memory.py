@@ -49,9 +49,9 @@ def test_saved_activations_are_freed_during_the_backward_pass(monkeypatch):
             x = (x @ w).tanh()
         return x.sum()
 
-    def save(tensor):
-        saved.append(StorageWeakRef(tensor.untyped_storage()))
-        return tensor.detach()
+    def save(x):
+        saved.append(StorageWeakRef(x.untyped_storage()))
+        return x.detach()
 
     def count_and_call(self, arguments, call=invocation.Invocation.__call__):
         held.append(sum(not storage.expired() for storage in saved))
@@ -60,11 +60,24 @@ def test_saved_activations_are_freed_during_the_backward_pass(monkeypatch):
     monkeypatch.setattr(release, "_LEAST_BYTES", 1)
     monkeypatch.setattr(invocation.Invocation, "__call__", count_and_call)
     compiled, x, w, saved, held = strict(function), normal(32, 8), (normal(8, 8) / 3).requires_grad_(), [], []
-    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
         loss = compiled(x, w)
     assert_close(torch.autograd.grad(loss, w), torch.autograd.grad(function(x, w), w))
     assert len(held) == 5
     assert held[1] > held[2] > held[3] > held[4]
+
+
+@pytest.mark.parametrize("parts", [lambda x: x.split([4, 4], 1), lambda x: x.view(6, 2, 4).unbind(1)])
+def test_parts_of_a_tensor_are_saved_as_the_whole(parts):
+    def function(x, w):
+        first, second = parts(x @ w)
+        return first @ second.t()
+
+    saved, arguments = [], (normal(6, 5, grad=True), normal(5, 8, grad=True))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.detach(), lambda x: x):
+        (compiled := strict(function))(*arguments)
+    assert sorted(x.shape for x in saved) == [(5, 8), (6, 5), (6, 8)]
+    check(function, *arguments, compiled=compiled)
 
 
 def test_saved_tensors_may_come_back_with_other_strides():

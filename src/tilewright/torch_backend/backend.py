@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
 from tilewright.backends.compiler import prepare_workers
@@ -22,6 +21,7 @@ from tilewright.torch_backend.foreach import foreach_decompositions
 from tilewright.torch_backend.overlap import guard_overlaps
 from tilewright.torch_backend.partition import Partition
 from tilewright.torch_backend.region import Parameters
+from tilewright.torch_backend.saving import split_joint_graph
 
 _OPTIONS = "freeze", "strict"
 _NODES_PER_WORKER = 24
@@ -63,9 +63,7 @@ def compile_module(
         fw_compiler=lambda graph, _: compile_forward(graph, may_freeze=False),
         bw_compiler=lambda graph, _: compile_aten(graph, Parameters((), ()), is_backward=True),
         inference_compiler=lambda graph, _: compile_forward(merge_seeds(graph), freeze),
-        partition_fn=lambda joint, *rest, **named: min_cut_rematerialization_partition(
-            merge_seeds(joint), *rest, **named
-        ),
+        partition_fn=split_joint_graph,
         decompositions=decompositions() | foreach_decompositions() | SAMPLERS,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
