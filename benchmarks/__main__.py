@@ -8,7 +8,7 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks import models, operations
+from benchmarks import functions, models, operations
 
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -20,6 +20,8 @@ def main() -> None:
     parser.add_argument("--products", type=Path, metavar="FILE", help="gemm lines, beside cuBLAS and Inductor")
     parser.add_argument("--splits", type=Path, metavar="FILE", help="driver lines, under each setting of `split`")
     parser.add_argument("--survey", type=Path, metavar="FILE", help="many driver lines, summed up by direction")
+    parser.add_argument("--attention", action="store_true", help="in both directions, beside cuDNN")
+    parser.add_argument("--fused", action="store_true", help="small PyTorch functions, beside Inductor")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="time only every Nth line of the survey")
     parser.add_argument("--page", type=Path, default=_PAGE, help="the page that holds the tables")
     arguments = parser.parse_args()
@@ -27,6 +29,8 @@ def main() -> None:
     suites = {
         f"models-{arguments.models}": arguments.models
         and functools.partial(models.table, arguments.models, arguments.random_weights),
+        "attention": arguments.attention and functions.attention_table,
+        "fused": arguments.fused and functions.fused_table,
         "products": arguments.products and functools.partial(operations.products_table, arguments.products),
         "splits": arguments.splits and functools.partial(operations.splits_table, arguments.splits),
         "survey": arguments.survey and functools.partial(operations.survey_table, arguments.survey, arguments.every),

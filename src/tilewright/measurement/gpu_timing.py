@@ -26,16 +26,16 @@ Replay = Callable[[], None]
 
 
 def time_on_gpu(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[..., Any]]) -> list[float]:
-    read_bytes = sum(array.nbytes for array in (*inputs, *model.program.constants))
-    copies = int(min(_MOST_COPIES, max(2, _COLD_BYTES // max(1, read_bytes) + 1)))
+    copies = _copies(sum(array.nbytes for array in (*inputs, *model.program.constants)))
+    if peers:  # all contenders are launched in the same way, as the host's delay before a launch is part of each time
+        return time_functions([model, *peers], [to_torch(array).cuda() for array in inputs], copies)
     with open_device().current():
-        # All contenders are launched in the same way, as the host's delay before a launch is part of each time.
-        if peers:
-            replays, stream = _record_with_torch([model, *peers], inputs, copies)
-        else:
-            session = Session()
-            replays, stream = [_record_alone(model, inputs, copies, session)], session.stream
-        return [seconds / copies for seconds in median_seconds(replays, stream)]
+        session = Session()
+        return [median_seconds([_record_alone(model, inputs, copies, session)], session.stream)[0] / copies]
+
+
+def _copies(read_bytes: int) -> int:
+    return int(min(_MOST_COPIES, max(2, _COLD_BYTES // max(1, read_bytes) + 1)))
 
 
 def _record_alone(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
@@ -72,13 +72,12 @@ def _bind(program: Program, inputs: Sequence[Array]) -> Binding:
     return binding
 
 
-def _record_with_torch(
-    contenders: Sequence[Callable[..., Any]], inputs: Sequence[Array], copies: int
-) -> tuple[list[Replay], Any]:
+def time_functions(contenders: Sequence[Callable[..., Any]], first: Sequence[Any], copies: int = 0) -> list[float]:
+    """Seconds for one call of each function on PyTorch's CUDA tensors."""
     import torch
 
-    first = [to_torch(array).cuda() for array in inputs]
-    sets = [first, *([tensor.clone() for tensor in first] for _ in range(copies - 1))]
+    copies = copies or _copies(sum(tensor.nbytes for tensor in first))
+    sets = [first, *([x.detach().clone().requires_grad_(x.requires_grad) for x in first] for _ in range(copies - 1))]
 
     def record(function: Callable[..., Any]) -> Replay:
         torch.cuda.synchronize()
@@ -92,7 +91,9 @@ def _record_with_torch(
 
         return functools.partial(_replay_holding, graph.replay, sets)
 
-    return list(map(record, contenders)), driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    with open_device().current():
+        stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        return [seconds / copies for seconds in median_seconds(list(map(record, contenders)), stream)]
 
 
 def _replay_holding(replay: Callable[[], None], *_: object) -> None:
