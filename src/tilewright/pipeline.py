@@ -16,6 +16,7 @@ from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
 from tilewright.dispatch.ir import Dispatch, fixed_buffers
+from tilewright.dispatch.matrix_vector import recompute_vectors, sweep_vector_products
 from tilewright.dispatch.merging import merge_calls
 from tilewright.dispatch.overwriting import overwrite_inputs
 from tilewright.dispatch.packing import pack_constants
@@ -59,8 +60,10 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     if options.operand_type:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
-    calls = trace("stacked", CALLS, stack_contractions(calls, set(graph.outputs.values()), target))
-    calls = trace("merged", CALLS, overwrite_inputs(merge_calls(calls, graph.outputs.values(), target), graph))
+    outputs = set(graph.outputs.values())
+    calls = trace("stacked", CALLS, sweep_vector_products(stack_contractions(calls, outputs, target), target))
+    calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, outputs, target), outputs, target))
+    calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
 

@@ -104,8 +104,10 @@ def simplify_loops(dispatch: Dispatch) -> Dispatch:
     dispatch = dispatch.with_values(lambda value: scalar.rewrite(value, simplify_reduction))
     nest = _nest(dispatch, dispatch.loops).split_digits().merge_contiguous()
     dispatch = _rename(dispatch.with_loops(tuple(nest.loops), nest.values))
-    if dispatch.contraction:
-        return dispatch
+    return dispatch if dispatch.contraction else as_sweep(dispatch)
+
+
+def as_sweep(dispatch: Dispatch) -> Dispatch:
     return dispatch.with_values(lambda value: scalar.rewrite(value, _as_plain_reduction))
 
 
