@@ -148,3 +148,20 @@ def test_more_than_65535_workgroups(gpu):
     assert _workgroups(model, x.size)[0] > 65535
     x = x[:5000] if model.device == "sim" else x
     assert np.array_equal(model(x)[0], -x)
+
+
+def test_small_branches_share_their_launches(gpu):
+    def function(b, x, y):
+        return b.Softmax(b.ReduceSum(x, [1], keepdims=0)), b.Softmax(b.ReduceMax(y, [0], keepdims=0))
+
+    arrays = normal(300, 40), normal(9, 70)
+    assert len(check(model_of(function, *arrays), gpu, arrays).program.launches) <= 2
+
+
+def test_a_norm_before_products_with_one_vector_costs_no_launch(gpu):
+    def function(b, x, scale, gate, up):
+        normed = b.Mul(b.Div(x, b.Sqrt(b.ReduceMean(b.Mul(x, x), [1]))), scale)
+        return b.Mul(b.Sigmoid(b.Gemm(normed, gate, transB=1)), b.Gemm(normed, up, transB=1))
+
+    arrays = normal(1, 200), normal(200), normal(90, 200), normal(90, 200, seed=1)
+    assert len(check(model_of(function, *arrays), gpu, arrays).program.launches) == 1

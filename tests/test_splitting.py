@@ -81,4 +81,4 @@ def test_only_launches_that_share_nothing_overlap():
     assert phases.independent == [False, True, True, True]
     # Two aligned copies, the partial sums of their product, and the sum of those.
     product = tilewright.compile("gemmbfp16 -m 99 -n 77 -k 1001 -v 1 -C 0", target="sm_90a", device="sim", split=3)
-    assert Binding(product.program, ()).independent == [False, True, False, False]
+    assert Binding(product.program, ()).independent == [False, False, False]  # both copies are one launch

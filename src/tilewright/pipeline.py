@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.config.bundling import bundle_sweeps
 from tilewright.config.chain import ChainSchedule
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.realignment import realign_operands
-from tilewright.config.schedules import schedules_of
+from tilewright.config.schedules import BundleSchedule, schedules_of
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.config.transposition import transpose_filters
@@ -33,10 +34,11 @@ from tilewright.targets import Target
 from tilewright.tile.chain import tile_chain
 from tilewright.tile.contraction import tile_contraction
 from tilewright.tile.ir import Workgroup
-from tilewright.tile.sweep import tile_sweep
+from tilewright.tile.sweep import tile_bundle, tile_sweep
 from tilewright.trace import CALLS, GRAPH, TEXT, THREAD, TILE, Trace
 
 _GENERATORS: dict[type, Callable[[Any], Workgroup]] = {
+    BundleSchedule: tile_bundle,
     ChainSchedule: tile_chain,
     ContractionSchedule: tile_contraction,
     SweepSchedule: tile_sweep,
@@ -66,6 +68,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
+    calls = trace("bundled", CALLS, bundle_sweeps(calls, target, options.split))
 
     with Linker(target, options.simulated, trace) as linker:
 

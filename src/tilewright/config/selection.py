@@ -15,7 +15,7 @@ from tilewright.config.cost import Estimate, Sizes
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.split_tables import PARAMETER_SETS, split_count
 from tilewright.config.sweep_choice import choose_sweep_config
-from tilewright.dispatch.ir import Dispatch
+from tilewright.dispatch.ir import Bundle, Dispatch
 from tilewright.dispatch.splitting import can_split
 from tilewright.indexing.expression import Index
 from tilewright.indexing.maps import count_at, symbols_of, trip_count
@@ -40,6 +40,8 @@ class Variant:
 
 
 def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Variant]:
+    if isinstance(dispatch, Bundle):  # each member has its own, and these are all alike in their thread count
+        return select_variants(dispatch.members[0], target, split)
     probes = [_probe(dispatch, size) for size in _PROBES]
     counts = [count_at(trip_count(dispatch.loops), sizes) for sizes in probes]
     splits, ranking = _requested_splits(dispatch, split), Ranking(dispatch, target)

@@ -70,6 +70,12 @@ class Dispatch:
         read = (buffer_of(load) for load in scalar.loads(*self.values))
         return tuple(dict.fromkeys([*read, *(result.buffer for result in self.results)]))
 
+    @property
+    def streamed(self) -> set[Buffer]:
+        """The parameters, less those of which it only looks up a few elements."""
+        accesses = *scalar.loads(*self.values), *(result.destination for result in self.results)
+        return {buffer_of(access) for access in accesses if not access.lookups}
+
     @cached_property
     def written(self) -> frozenset[Buffer]:
         return frozenset(result.buffer for result in self.results)
@@ -106,6 +112,16 @@ class Dispatch:
             f"  {format_scalar(x.destination)} {x.combiner or ''}= {format_scalar(x.value)}" for x in self.results
         )
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Bundle(Dispatch):
+    """Sweeps that share a launch. It has the results of them all, and no loops of its own."""
+
+    members: tuple[Dispatch, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.members))
 
 
 @dataclass(frozen=True)
@@ -233,6 +249,9 @@ def format_calls(calls: list[Call]) -> str:
 def verify_calls(calls: list[Call]) -> None:
     for call in calls:
         dispatch = call.dispatch
+        if isinstance(dispatch, Bundle):
+            verify_calls([call.with_dispatch(member, {}) for member in dispatch.members])
+            continue
         for buffer in dispatch.parameters:
             verify_that(buffer.space is Space.GLOBAL and buffer in call.arguments, f"{buffer} has no argument")
             verify_that(call.arguments[buffer].dtype is buffer.dtype, f"{buffer} is given the wrong type")

@@ -9,9 +9,11 @@
 Where the steps are few they are written out. The passes then name the same loads, so the row is read only once.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.config.schedules import BundleSchedule
 from tilewright.config.sweep import Pass, SweepSchedule
 from tilewright.dispatch.ir import Result
 from tilewright.graph import scalar
@@ -20,17 +22,31 @@ from tilewright.graph.combiners import State, combine, empty_state
 from tilewright.graph.folds import Scan, carried_with
 from tilewright.graph.ir import REPLACE
 from tilewright.graph.scalar import Apply, Literal, Reduction, Scalar
-from tilewright.indexing.expression import ONE, Index, Symbol, ceil_divide, minimum, round_up, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, round_up, variable
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import Bounds
+from tilewright.indexing.maps import Bound, Bounds
 from tilewright.tile import grid
-from tilewright.tile.ir import Assign, Block, Combine, Fragment, Loop, Role, Statement, Store, Workgroup
+from tilewright.tile.ir import Assign, Block, Combine, Fragment, Let, Loop, Role, Statement, Store, When, Workgroup
 
 _UNROLL = 9  # loads of several steps in flight, on a GPU
 
 
 def tile_sweep(schedule: SweepSchedule) -> Workgroup:
     return _Generator(schedule).workgroup()
+
+
+def tile_bundle(schedule: BundleSchedule) -> Workgroup:
+    """Each member takes a range of the workgroups."""
+    members = list(map(tile_sweep, schedule.members))
+    *starts, count = itertools.accumulate((member.number.extent for member in members), initial=ZERO)
+    number = variable("bundled", count)
+    body = tuple(
+        When((Bound(number - start, x.number.extent),), (Let(x.number, number - start), *x.roles[0].body))
+        for start, x in zip(starts, members, strict=True)
+    )
+    parameters = tuple(dict.fromkeys(buffer for member in members for buffer in member.parameters))
+    role = Role("all", members[0].roles[0].subgroups, body)
+    return Workgroup(parameters, number, (role,), extents=sum((member.extents for member in members), ()))
 
 
 class _Step(NamedTuple):
