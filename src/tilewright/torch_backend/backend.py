@@ -44,7 +44,7 @@ def compile_module(
     prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
 
     def compile_aten(graph: GraphModule, parameters: Parameters, is_backward: bool = False) -> Any:
-        partition = Partition(graph, strict, is_backward)
+        partition = Partition(graph, is_backward)
         refusals.update(partition.refusals)
         forward = functools.partial(partition.assemble(parameters).forward)
         forward._boxed_call = True  # type: ignore[attr-defined]
@@ -65,6 +65,7 @@ def compile_module(
         inference_compiler=lambda graph, _: compile_forward(merge_seeds(graph), freeze),
         partition_fn=split_joint_graph,
         decompositions=decompositions() | foreach_decompositions() | SAMPLERS,
+        keep_inference_input_mutations=True,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
     with attention_kept_whole(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):

@@ -33,7 +33,8 @@ class Port(NamedTuple):
 class Interface(NamedTuple):
     placement: Placement
     inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    results: Sequence[Port]
+    updated: Sequence[int]  # the inputs that the model writes to
 
 
 class Invocation:
@@ -42,7 +43,7 @@ class Invocation:
     def __init__(
         self, model: Model, weights: Weights, interface: Interface, examples: list[torch.Tensor], sizes: dict[str, int]
     ) -> None:
-        self._model, (self._placement, self._inputs, self._outputs) = model, interface
+        self._model, (self._placement, self._inputs, self._results, self._updated) = model, interface
         memory, stored = self._placement.memory, _in_storage_order(examples, self._inputs)
         self._copied = [
             position
@@ -58,7 +59,7 @@ class Invocation:
         self._allocations: list[tuple[list[int], list[int], torch.dtype]] = []
         self._rearranged: dict[int, list[int]] = {}  # the strides of outputs that kernels cannot write as they are
         values = {size(name): value for name, value in sizes.items()}
-        for position, (port, extents) in enumerate(zip(self._outputs, self._binding.output_shapes, strict=True)):
+        for position, (port, extents) in enumerate(zip(self._results, self._binding.output_shapes, strict=True)):
             axes = inverse_order(port.order)
             shape, written = [extents[axis] for axis in axes], [math.prod(extents[axis + 1 :]) for axis in axes]
             wanted = [int(stride.evaluate(values)) for stride in port.strides]
@@ -70,28 +71,31 @@ class Invocation:
             if wanted != written or port.device != memory:
                 self._rearranged[position] = wanted
 
-    def __call__(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        memory = self._placement.memory
+    def __call__(self, given: list[torch.Tensor]) -> list[torch.Tensor]:
+        memory, arguments = self._placement.memory, given.copy()
         for position in self._copied:
-            arguments[position] = self._copy(arguments[position], position)
-        outputs = [
+            arguments[position] = self._copy(given[position], position)
+        results = [
             torch.empty_strided(shape, strides, dtype=dtype, device=memory)
             for shape, strides, dtype in self._allocations
         ]
         if self._placement.runner == devices.SIMULATOR:
-            self._simulate(arguments, outputs)
+            self._simulate(arguments, results)
         else:
-            self._run(arguments, outputs)
+            self._run(arguments, results)
+        for position in self._updated:
+            if arguments[position] is not given[position]:
+                given[position].copy_(arguments[position])
         for position, strides in self._rearranged.items():
-            dense, device = outputs[position], self._outputs[position].device
-            outputs[position] = dense.new_empty_strided(dense.shape, strides, device=device).copy_(dense)
-        return outputs
+            dense, device = results[position], self._results[position].device
+            results[position] = dense.new_empty_strided(dense.shape, strides, device=device).copy_(dense)
+        return results
 
     def _copy(self, argument: torch.Tensor, position: int) -> torch.Tensor:
         port, memory = self._inputs[position], self._placement.memory
         return torch.empty_permuted(argument.shape, port.order, dtype=port.dtype, device=memory).copy_(argument)
 
-    def _run(self, arguments: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _run(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         addresses, stream = list(map(torch.Tensor.data_ptr, arguments)), None
         if self._placement.runner == "cuda":
             stream = torch._C._cuda_getCurrentRawStream(0)
@@ -100,14 +104,14 @@ class Invocation:
                     arguments[position] = self._copy(x, position) if x.data_ptr() % _GPU_ALIGNMENT else x
                 addresses = list(map(torch.Tensor.data_ptr, arguments))
         addresses += [0] * len(self._size_carriers)
-        addresses += map(torch.Tensor.data_ptr, outputs)
+        addresses += map(torch.Tensor.data_ptr, results)
         workspace = workspace_of(self._binding.slot_offsets[-1], self._placement.memory, stream)
         self._executable.run_at(self._binding, addresses + self._constant_addresses, workspace.data_ptr(), stream or 0)
 
-    def _simulate(self, arguments: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        results = self._model(*_in_storage_order(arguments, self._inputs), *self._size_carriers)
-        for output, result in zip(_in_storage_order(outputs, self._outputs), results, strict=True):
-            arrays.to_host(output)[...] = result
+    def _simulate(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        values = self._model(*_in_storage_order(arguments, self._inputs), *self._size_carriers)
+        for result, value in zip(_in_storage_order(results, self._results), values, strict=True):
+            arrays.to_host(result)[...] = value
 
 
 def _in_storage_order(tensors: Sequence[torch.Tensor], ports: Sequence[Port]) -> list[torch.Tensor]:

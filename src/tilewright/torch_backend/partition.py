@@ -2,6 +2,9 @@
 
 A view belongs to no region. Each region that reads it translates it again, and PyTorch applies it to the stored
 tensor if anything else does. So no view is copied, and results share storage just as they do in eager mode.
+
+The graph is functional but for its updates, which give arguments their new values. They go last, and a region that has
+one computes the value straight into the argument.
 """
 
 from __future__ import annotations
@@ -16,11 +19,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
-from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in, typical
+from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in
 from tilewright.frontends.torch.seeds import is_seed_draw
 from tilewright.torch_backend.region import Parameters, Region
 from tilewright.torch_backend.release import release_points
-from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_view
+from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_update, is_view
 
 
 @dataclass
@@ -32,11 +35,10 @@ class _Stage:
 class _SizeSource(NamedTuple):
     argument: Node
     axis: int | None  # None if the argument is the size itself
-    example: torch.SymInt
 
 
 class Partition:
-    def __init__(self, module: GraphModule, strict: bool, is_backward: bool) -> None:
+    def __init__(self, module: GraphModule, is_backward: bool) -> None:
         self.module = module
         self.refusals: dict[str, str] = {}  # by op
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -47,14 +49,16 @@ class Partition:
         self._translated_views: set[Node] = set()
 
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
-        typical_sizes = {name: typical(source.example) for name, source in self._size_sources.items()}
-        self._support = Support(typical_sizes, exposed_by(calls), strict)
-        self._mutation = next((node.target for node in calls if _mutates(node)), None)
+        self._support = Support(self._size_sources, exposed_by(calls))
+        self._mutation = next((node.target for node in calls if _mutates(node) and not is_update(node)), None)
+        self._updates = dict.fromkeys(node for node in calls if is_update(node) and not self._mutation)
         self._first_open = 0  # earlier stages take no more nodes
         cuts = release_points(module.graph) if is_backward else ()
         for node in calls:
             self._first_open = len(self._stages) if node in cuts else self._first_open
-            self._place(node)
+            if node not in self._updates:
+                self._place(node)
+        self._place_updates()
 
     def _place(self, node: Node) -> None:
         if self._mutation:  # stages reorder ops, which only a functional graph allows
@@ -76,12 +80,24 @@ class Partition:
                 self._earliest_use[node] = self._ready(operands_of(node))
             else:
                 self._join_stage(node, tensors_in(example_of(node))[0].device, operands_of(node))
-        elif is_view(node) or is_float_arithmetic(node) or is_seed_draw(node):
+        elif is_view(node) or is_seed_draw(node) or (is_float_arithmetic(node) and not self._updates):
             self._earliest_use[node] = self._ready_outside(node)
         else:
-            if not is_collective(node):
+            if not is_collective(node) and not is_float_arithmetic(node):
                 self.refusals[str(node.target)] = refusal
             self._join_stage(node, None, node.all_input_nodes)
+
+    def _place_updates(self) -> None:
+        """A region must not write to an argument that it also gets under another name, or whose storage is swapped."""
+        inputs = self._contents(self._stages[-1])[0] if self._updates and self._stages else []
+        unsafe = self._stored(node for node in inputs if node.op != "placeholder")
+        refused = [node for node in self._updates if self._support.refusal_of(node)]
+        unsafe.update(node.args[0] for node in refused)
+        devices = {node: None if node.args[0] in unsafe else example_of(node.args[0]).device for node in self._updates}
+        open_device = self._stages[-1].device if self._stages else None
+        for node in sorted(devices, key=lambda node: (devices[node] != open_device, str(devices[node]))):
+            self._first_open = max(len(self._stages) - 1, 0)
+            self._join_stage(node, devices[node], node.all_input_nodes)
 
     def _ready(self, operands: Iterable[Node]) -> int:
         return max((self._earliest_use.get(operand, -1) for operand in operands), default=-1)
@@ -134,7 +150,7 @@ class Partition:
             return copies[node]
 
         def size(name: str) -> Node:
-            node, axis, _ = self._size_sources[name]
+            node, axis = self._size_sources[name]
             return copy(node) if axis is None else graph.call_method("size", (copy(node), axis))
 
         given = graph.placeholder("arguments")
@@ -147,13 +163,14 @@ class Partition:
             if stage.device is None:
                 for node in stage.nodes:
                     copy(node)
-            elif outputs := [node for node in stage.nodes if node in stored]:
+            elif outputs := [node for node in stage.nodes if node in stored or node in self._updates]:
                 region = Region(stage.device, inputs, body, outputs, self._size_sources, parameters)
                 frozen, variable = (list(map(copy, nodes)) for nodes in (region.frozen, region.variable))
                 arguments = frozen, variable, tuple(map(size, self._size_sources))
                 results = graph.call_method("__call__", (_attribute(self.module, graph, region), *arguments))
-                for position, node in enumerate(outputs):
+                for position, node in enumerate(region.results):
                     copies[node] = graph.call_function(operator.getitem, (results, position))
+                copies.update((node, copy(node.args[0])) for node in outputs if node in self._updates)
         graph.output(map_arg(output.args[0], copy))
         return GraphModule(self.module, graph)
 
@@ -172,7 +189,7 @@ def _size_sources(placeholders: Iterable[Node]) -> dict[str, _SizeSource]:
         values = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
         for axis, value in values:
             if (name := symbol_name(value)) and value.node.hint is not None:
-                sources.setdefault(name, _SizeSource(node, axis, value))
+                sources.setdefault(name, _SizeSource(node, axis))
     return sources
 
 

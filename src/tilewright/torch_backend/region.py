@@ -18,7 +18,7 @@ from tilewright.api import build_model
 from tilewright.dtypes import Array, DType
 from tilewright.frontends.torch.importer import NUMBER_TYPES, Importer
 from tilewright.frontends.torch.metadata import Sizes, example_of, inverse_order, storage_order
-from tilewright.graph.ir import Constant, Graph, Input, Tensor
+from tilewright.graph.ir import Constant, Graph, Input, Tensor, compute
 from tilewright.graph.ops import views
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import ZERO
@@ -27,6 +27,7 @@ from tilewright.pipeline import Options
 from tilewright.torch_backend.collector import collector_paused
 from tilewright.torch_backend.invocation import Interface, Invocation, Port
 from tilewright.torch_backend.placement import placement_for
+from tilewright.torch_backend.support import is_update, translate
 from tilewright.torch_backend.weights import Weights
 
 _MOST_MODELS, _MOST_INVOCATIONS = 8, 256
@@ -49,7 +50,9 @@ class Region:
         size_names: Collection[str],
         parameters: Parameters,
     ) -> None:
-        self._body, self._outputs, self._size_names = body, set(outputs), list(size_names)
+        self._body, self._size_names = body, list(size_names)
+        self.results = [x for x in outputs if not is_update(x)]
+        self._updates = {x: x.args[0] for x in outputs if is_update(x)}
         self.frozen = [x for x in inputs if x in parameters.frozen and example_of(x).device == device]
         self.variable = sorted(set(inputs) - set(self.frozen))
         self._numbers = [n for n, x in enumerate(self.variable) if type(example_of(x)) in NUMBER_TYPES]
@@ -58,7 +61,8 @@ class Region:
         self._interface = Interface(
             placement_for(device),
             list(map(_port, self.variable)),
-            [_port(x)._replace(strides=sizes.shape(example_of(x).stride())) for x in outputs],
+            [_port(x)._replace(strides=sizes.shape(example_of(x).stride())) for x in self.results],
+            list(map(self.variable.index, self._updates.values())),
         )
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by the identities of the frozen tensors
 
@@ -100,8 +104,8 @@ class Region:
 
     def _import(self, constants: Mapping[Node, Array], negative: Mapping[str, int], fixed: Mapping[str, int]) -> Graph:
         importer = Importer(self._size_names, {**negative, **fixed})
-        inputs: list[Input] = []
-        outputs: dict[str, Tensor] = {}
+        inputs: dict[Node, Input] = {}
+        outputs: dict[Node, Any] = dict.fromkeys([*self.results, *self._updates])
         with collect_assumptions() as assumptions:
             for node in (*self.frozen, *self.variable):
                 stored: Tensor
@@ -109,20 +113,28 @@ class Region:
                 if node in constants:
                     stored = Constant(constants[node], node.name)
                 else:
-                    declared, stored = importer.declare(node, order)
-                    inputs.append(declared)
+                    inputs[node], stored = importer.declare(node, order)
                 importer[node] = _transposed(stored, inverse_order(order))
             for node in self._body:
-                importer.translate(node)
-                if node in self._outputs:
+                translate(importer, node)
+                if node in self._updates:
+                    old, stored = inputs[node.args[0]], _transposed(importer[node], _port(node.args[0]).order)
+                    outputs[node] = stored if stored.shape == old.shape else compute(old.shape, stored.read)
+                elif node in outputs:
                     order = _port(node).order
-                    stored = outputs[node.name] = _transposed(importer[node], order)
-                    stored.name = stored.name or node.name
-                    importer[node] = _transposed(stored, inverse_order(order))
+                    outputs[node] = _transposed(importer[node], order)
+                    importer[node] = _transposed(outputs[node], inverse_order(order))
+        for node, stored in outputs.items():
+            stored.name = stored.name or node.name
         # A size that is on no axis of an input arrives as the shape of an empty one.
         loose = [name for name in importer.sizes.used if name not in negative and name not in importer.sizes.declared]
-        inputs += [Input(name, DType.FLOAT32, (ZERO, importer.sizes.named(name))) for name in loose]
-        return Graph(tuple(inputs), outputs, assumptions)
+        carriers = (Input(name, DType.FLOAT32, (ZERO, importer.sizes.named(name))) for name in loose)
+        return Graph(
+            (*inputs.values(), *carriers),
+            {node.name: stored for node, stored in outputs.items()},
+            assumptions,
+            overwrites={node.name: inputs[argument] for node, argument in self._updates.items()},
+        )
 
 
 class _Instance(NamedTuple):

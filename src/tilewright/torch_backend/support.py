@@ -1,6 +1,6 @@
 """Decides whether a node can be compiled, by translating it alone."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +11,26 @@ from tilewright.frontends.torch.importer import NUMBER_TYPES, Importer, operands
 from tilewright.frontends.torch.metadata import example_of, is_dense, tensors_in, type_of
 from tilewright.frontends.torch.operators import translator_of
 from tilewright.graph.ir import Input
+from tilewright.graph.ops import elementwise
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.torch_backend.placement import placement_for
 
 
 def is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+
+
+def is_update(node: Node) -> bool:
+    """One of the ops with which AOTAutograd ends a graph that changes its arguments."""
+    is_write = node.target in (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+    return is_write and node.args[0].op == "placeholder" and all(user.op == "output" for user in node.users)
+
+
+def translate(importer: Importer, node: Node) -> None:
+    if node.target is torch.ops.aten.copy_.default:
+        importer[node] = elementwise.cast(importer[node.args[1]], importer[node.args[0]].dtype)
+    else:
+        importer.translate(node)
 
 
 def is_collective(node: Node) -> bool:
@@ -45,9 +59,8 @@ def is_float_arithmetic(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Support:
-    typical_sizes: Mapping[str, int]  # by name, for all the sizes that the graph's arguments give
+    size_names: Collection[str]  # of all the sizes that the graph's arguments give
     exposed: Collection[Node]  # whose storage is read between their elements too
-    strict: bool
 
     def refusal_of(self, node: Node) -> str | None:
         """Why the node must run in PyTorch."""
@@ -60,14 +73,14 @@ class Support:
         return None
 
     def _translate(self, node: Node) -> None:
-        results, importer = tensors_in(example_of(node)), Importer(self.typical_sizes, {})
-        if translator_of(node.target) is None or not results:
+        results, importer = tensors_in(example_of(node)), Importer(self.size_names, {})
+        if not results or (translator_of(node.target) is None and node.target is not torch.ops.aten.copy_.default):
             raise Error("it has no translation")
         placement_for(results[0].device)
         with collect_assumptions():
             for operand in operands_of(node):
                 importer[operand] = _stand_in(operand, results[0].device, importer)
-            importer.translate(node)
+            translate(importer, node)
         for result in results:
             importer.sizes.shape(result.stride())
             if node in self.exposed and not is_view(node) and not is_dense(result):
