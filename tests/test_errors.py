@@ -87,8 +87,8 @@ def _long_shape_chain(b, x):
 
 
 def test_unsupported_ops_are_all_listed():
-    proto = model_of(lambda b, x: b.Det(b.Sin(b.Sin(x, name="wave"))), normal(3, 3))
-    _assert_refused(["'wave' (Sin) and 1 more", "Det", "MatMul"], tilewright.compile, proto, **CPU)
+    proto = model_of(lambda b, x: b.Shine(b.Wave(b.Relu(b.Wave(x, name="first")), name="second")), normal(3, 3))
+    _assert_refused(["Wave: node 'first' (Wave), node 'second' (Wave)", "Shine"], tilewright.compile, proto, **CPU)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: b.Softmax(x, axis=2), ["(Softmax)", "-2 to 1"]),
         (MATRIX, lambda b, x: b.Softmax(x, axis="last"), ["(Softmax)", "'axis'", "must be INT"]),
         (MATRIX, lambda b, x: b.Concat(x, x), ["(Concat)", "'axis' is missing"]),
-        (MATRIX, lambda b, x: b.Pad(x, [1] * 4, mode="edge"), ["(Pad)", "'edge'", "'constant'"]),
+        (MATRIX, lambda b, x: b.Pad(x, [1] * 4, mode="mirror"), ["(Pad)", "'mirror'", "'constant'"]),
         (MATRIX[None], lambda b, x: b.MaxPool(x, kernel_shape=[2], auto_pad="SAME"), ["(MaxPool)", "'SAME_UPPER'"]),
         (MATRIX, lambda b, x: b.Gelu(x, approximate=b"\xff"), ["(Gelu)", "'none' or 'tanh'"]),
         (MATRIX, lambda b, x: b.Pad(x, [1] * 4, 7), ["(Pad)", "one float32"]),
@@ -112,17 +112,18 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: b.Gather(x, [3]), ["(Gather)", "-3 to 2"]),
         (MATRIX, lambda b, x: b.And(x, x), ["(And)", "cast to bool"]),
         (MATRIX, lambda b, x: b.Range(0.0, np.inf, 1.0), ["(Range)", "finite"]),
-        (MATRIX, lambda b, x: b.Range(np.int64([]), 3, 1), ["(Range)", "scalars"]),
+        (MATRIX, lambda b, x: b.Range(np.int64([]), 3, 1), ["(Range)", "scalar"]),
         (MATRIX, lambda b, x: [y := b.Neg(x, name="y"), y], ["'y'", "twice", "Identity"]),
         (MATRIX, _long_shape_chain, ["(Reshape)", "too long a chain"]),
         (MATRIX[:0], lambda b, x: b.ArgMax(x), ["(ArgMax)", "empty"]),
-        (MATRIX.astype(np.int32), lambda b, x: b.Exp(x), ["(Exp)", "int32", "cast to float32"]),
+        (MATRIX.astype(np.int32), lambda b, x: b.Exp(x), ["(Exp)", "int32", "to float32"]),
         (MATRIX > 0, lambda b, x: b.Add(x, x), ["(Add)", "bool"]),
         (MATRIX > 0, lambda b, x: b.ReduceSum(x), ["(ReduceSum)", "bool"]),
         (WHOLE, lambda b, x: b.Sqrt(x), ["(Sqrt)", "int64", "cast to float32"]),
         (WHOLE, lambda b, x: b.Reciprocal(x), ["(Reciprocal)", "int64", "float32"]),
         (WHOLE[None], lambda b, x: b.AveragePool(x, kernel_shape=[2]), ["(AveragePool)", "int64", "float32"]),
-        (WHOLE[0], lambda b, x: b.ConstantOfShape(x), ["(ConstantOfShape)", "'x0'", "not from input data"]),
+        (-WHOLE[0], lambda b, x: b.ConstantOfShape(x), ["(ConstantOfShape)", "negative size"]),
+        (normal(99), lambda b, x: b.Squeeze(x, b.ArgMax(x)), ["(Squeeze)", "constants or small inputs"]),
         (MATRIX.astype(np.complex64), lambda b, x: b.Neg(x), ["'x0'", "complex64", "float32"]),
     ],
 )
@@ -152,7 +153,7 @@ def test_wrong_sources(tmp_path):
         path.write_bytes(whole[:length])
         _assert_refused(["not a whole ONNX model"], tilewright.compile, path)
     _assert_refused(["bytes", "onnx.ModelProto"], tilewright.compile, whole)
-    _assert_refused(["opset 6", "version_converter"], run, CPU, lambda b, x: b.Relu(x), MATRIX, opset=6)
+    _assert_refused(["opset 6", "version_converter"], run, CPU, lambda b, x: b.Add(x, x), MATRIX, opset=6)
 
 
 def test_weights_beside_the_model(tmp_path):

@@ -1,21 +1,24 @@
 """Tilewright compiles tensor programs to its own kernels for NVIDIA GPUs and CPUs."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tilewright.errors import Error
 from tilewright.model import Model, Outputs
 
 if TYPE_CHECKING:
+    from tilewright import onnx_backend
     from tilewright.api import compile  # noqa: A004
+    from tilewright.jax_backend import jit
 
-__all__ = ["Error", "Model", "Outputs", "compile"]
+__all__ = ["Error", "Model", "Outputs", "compile", "jit", "onnx_backend"]
 __version__ = "0.1.0"
+_HOMES = {"compile": "api", "jit": "jax_backend", "onnx_backend": "onnx_backend"}
 
 
 def __getattr__(name: str) -> Any:
     """The compiler is imported on first use, as running a model does not need it."""
-    if name != "compile":
+    if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    from tilewright import api
-
-    return api.compile
+    home = importlib.import_module(f"tilewright.{_HOMES[name]}")
+    return home if name == _HOMES[name] else getattr(home, name)

@@ -12,17 +12,18 @@ import onnx
 
 from tilewright import devices
 from tilewright.config.split_tables import PARAMETER_SETS
-from tilewright.dtypes import DType
+from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
+from tilewright.frontends import stablehlo
 from tilewright.frontends.miopen.importer import import_problem
 from tilewright.frontends.miopen.lines import is_line
 from tilewright.frontends.miopen.parser import parse_line
 from tilewright.frontends.miopen.problems import Problem
-from tilewright.frontends.onnx.importer import import_model, load_model
-from tilewright.graph.complex_graph import ComplexGraph
-from tilewright.graph.control import Control, record_controls
+from tilewright.frontends.onnx.importer import import_model, input_signatures, load_model
+from tilewright.graph.complex_graph import CodedGraph, ComplexGraph
+from tilewright.graph.control import Control, ValuesNeededError, record_controls
 from tilewright.graph.ir import Graph
-from tilewright.model import Model
+from tilewright.model import DeferredModel, Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.plan import PlannedProgram, format_plan
 from tilewright.planning import plan_program
@@ -33,9 +34,10 @@ from tilewright.simulator.executable import PlannedSimulatedExecutable
 from tilewright.trace import Form, Trace
 
 if TYPE_CHECKING:
+    from jax.export import Exported
     from torch.export import ExportedProgram
 
-Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ExportedProgram"
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ExportedProgram | Exported"
 Content: TypeAlias = "onnx.ModelProto | Problem | Callable[[Mapping[str, int]], Graph]"
 PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
 SPLITS = "auto", "off", *PARAMETER_SETS
@@ -51,7 +53,7 @@ def compile(  # noqa: A001
     sizes: Mapping[str, int] | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compile an ONNX model or a `torch.export` program, or the path of one, or a MIOpen driver command line.
+    """Compile an ONNX model, a `torch.export` or `jax.export` program, the path of one, or a MIOpen driver line.
 
     Args:
         target: What to generate code for; `tilewright targets` lists the names. By default, the best device present.
@@ -72,7 +74,29 @@ def compile(  # noqa: A001
     resolved, device = devices.resolve(target, device)
     options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
     content = read_source(source)
+    if isinstance(content, onnx.ModelProto):
+        return _build_onnx(content, fixed, options, device, dump, {})
     return build_model(lambda more_sizes: _import(content, {**fixed, **more_sizes}), options, device, dump)
+
+
+def _build_onnx(
+    proto: onnx.ModelProto,
+    sizes: Mapping[str, int],
+    options: Options,
+    device: str,
+    dump: str | os.PathLike[str] | None,
+    values: Mapping[str, Array],
+) -> Model:
+    try:
+        return build_model(lambda more: import_model(proto, {**sizes, **more}, values), options, device, dump)
+    except ValuesNeededError as needed:
+        waiting = Program(options.target.name, input_signatures(proto, sizes), (), (), (), (), (), {})
+        return DeferredModel(
+            waiting,
+            device,
+            needed.inputs,
+            lambda more: _build_onnx(proto, sizes, options, device, dump, {**values, **more}),
+        )
 
 
 def build_model(
@@ -90,8 +114,8 @@ def build_model(
         with record_controls(computed) as controls:
             graph = import_graph(sizes)
         program = _compile_program(graph, controls, options, trace)
-        if isinstance(graph, ComplexGraph):
-            program = program.with_complex(graph.complex_names)
+        if isinstance(graph, ComplexGraph | CodedGraph):
+            program = program.with_outer_types(graph.outer_types)
         return Model(program, device, functools.partial(_load, device), specialize, computed)
 
     return build({}, {}, Trace(dump))
@@ -135,6 +159,8 @@ def _is_exported(source: object) -> bool:
 def read_source(source: Source) -> Content:
     if isinstance(source, str) and is_line(source):
         return parse_line(source)
+    if stablehlo.is_source(source):
+        return stablehlo.read(source)
     if _is_exported(source):
         try:
             from tilewright.frontends.torch.exported import read_program
@@ -147,7 +173,8 @@ def read_source(source: Source) -> Content:
         raise Error(
             f"cannot compile a {type(source).__name__}; "
             "pass the path of an ONNX file, an onnx.ModelProto, or a MIOpen driver command line; "
-            "from PyTorch, pass an ExportedProgram or the path of a .pt2 file"
+            "from PyTorch, pass an ExportedProgram or the path of a .pt2 file; "
+            "from JAX, pass a jax.export.Exported or the path of a StableHLO file"
         )
     return copy.deepcopy(source)  # a call with unusual sizes reads it again, whatever the caller has done to it since
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from tilewright.arithmetic import calculate
+from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
-from tilewright.program import Program, Signature
+from tilewright.program import CALL_SEED, Program, Signature
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding, Executable
 from tilewright.runtime.control import BrokenAssumptionError
 
 _MOST_BINDINGS = 256
 _MOST_SPECIALIZATIONS = 8
+_MOST_VALUE_SETS = 32
 
 
 class Outputs(tuple[Any, ...]):
@@ -53,7 +59,8 @@ class Model:
         """`specialize` compiles for given sizes of inputs, and computed ones. Those in `computed` are fixed already."""
         self._computed = computed
         self.program, self.target, self.device = program, program.target, device
-        self.inputs, self.outputs = program.inputs, program.outputs
+        self.inputs, self.outputs = tuple(x for x in program.inputs if x.name != CALL_SEED), program.outputs
+        self._calls = itertools.count()
         self._load = load
         self._names = tuple(signature.name for signature in self.inputs)
         self._output_names = tuple(signature.name for signature in self.outputs)
@@ -70,19 +77,25 @@ class Model:
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
         values = [_as_array(*pair) for pair in zip(self._in_order(positional, named), self.inputs, strict=True)]
         results = zip(self._run(values), self.outputs, strict=True)
-        return Outputs((arrays.as_complex(y) if x.is_complex else y for y, x in results), self._output_names)
+        outputs = (arrays.from_stored(y, x.outer_type) if x.outer_type else y for y, x in results)
+        return Outputs(outputs, self._output_names)
 
     def _run(self, values: list[Any]) -> list[Any]:
-        binding = self._binding(sizes := self._sizes_of(values))
+        binding = self._binding(sizes := self.sizes_of(values))
         if not binding.applies:
             return self._for_sizes(sizes)._run(values)
         try:
-            return self._executable.run(binding, values)
+            return self._executable.run(binding, self._with_seed(values))
         except BrokenAssumptionError as broken:
             if not sizes and all(name in self._computed for name in broken.sizes):
                 raise Error(f"the model does not work with these inputs: {broken}") from None
             computed = tuple(broken.sizes.items())
         return self._for_sizes(sizes, computed)._run(values)
+
+    def _with_seed(self, values: list[Any]) -> list[Any]:
+        if len(values) == len(self.program.inputs):
+            return values
+        return [*values, arrays.beside(np.array([next(self._calls), secrets.randbits(63)], np.int64), values)]
 
     def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
         """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""
@@ -106,7 +119,7 @@ class Model:
             raise refuse(f"input {missing[0]!r} is missing")
         return [given[name] for name in self._names]
 
-    def _sizes_of(self, values: list[Any]) -> tuple[int, ...]:
+    def sizes_of(self, values: list[Any]) -> tuple[int, ...]:
         found: dict[Index, tuple[int, str]] = {}
         for value, signature in zip(values, self.inputs, strict=True):
             if len(value.shape) != len(signature.shape):
@@ -138,6 +151,31 @@ class Model:
         )
 
 
+class DeferredModel(Model):
+    """The values of some inputs decide axes or a rank. Each set of them gets a model of its own when it is first met.
+
+    `outputs` and `program` are empty, as the ranks of the results are not known before.
+    """
+
+    def __init__(
+        self, program: Program, device: str, deciding: Collection[str], build: Callable[[Mapping[str, Array]], Model]
+    ) -> None:
+        self.program, self.target, self.device = program, program.target, device
+        self.inputs, self.outputs = program.inputs, ()
+        self._names, self._deciding = tuple(x.name for x in self.inputs), deciding
+        self._built = functools.lru_cache(_MOST_VALUE_SETS)(
+            lambda key: build({x.name: np.frombuffer(data, x.dtype.numpy).reshape(shape) for x, shape, data in key})
+        )
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
+        given = self._in_order(positional, named)
+        self.sizes_of(values := [_as_array(*pair) for pair in zip(given, self.inputs, strict=True)])
+        deciding = (
+            (x, arrays.to_host(y)) for x, y in zip(self.inputs, values, strict=True) if x.name in self._deciding
+        )
+        return self._built(tuple((x, array.shape, array.tobytes()) for x, array in deciding))(*given)
+
+
 def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Error:
     return Error(
         f"input {signature.name!r} of shape {list(value.shape)} {found}; the model takes {signature}, so use {expected}"
@@ -146,7 +184,7 @@ def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Er
 
 def _as_array(value: Any, signature: Signature) -> Any:
     """An array must have the model's type. Python numbers take that type, if they fit it."""
-    value = arrays.as_pairs(value) if signature.is_complex else value
+    value = arrays.to_stored(value, signature.outer_type) if signature.outer_type else value
     is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")
     if not arrays.is_on_gpu(value):
         try:
@@ -160,6 +198,7 @@ def _as_array(value: Any, signature: Signature) -> Any:
         signature.dtype
     ):
         raise Error(
-            f"input {signature.name!r} has type {name}; the model takes {signature}, so convert it to {signature.dtype}"
+            f"input {signature.name!r} has type {name}; the model takes {signature}, "
+            f"so convert it to {signature.outer_type or signature.dtype}"
         )
     return value

@@ -7,7 +7,7 @@ the status word. Every size in it is an `Index` over the sizes that the inputs' 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,9 @@ from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import Shape
 
+# A program that draws random numbers has this last input, which callers do not see: the call's number, and entropy.
+CALL_SEED = "@seed"
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -26,10 +29,12 @@ class Signature:
     name: str
     dtype: DType
     shape: Shape
-    is_complex: bool = False  # callers see complex numbers, whose real and imaginary parts are the last axis here
+    # What callers see instead of `dtype`: "complex", whose two parts are the last axis here, or a type of ml_dtypes
+    # that is stored as uint8.
+    outer_type: str = ""
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{list(self.shape)}"
+        return f"{self.name}: {self.dtype if self.outer_type in ('', 'complex') else self.outer_type}{list(self.shape)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,9 +89,9 @@ class Program:
         if status:
             raise Error(self.faults.get(status, "an earlier call reported a fault"))
 
-    def with_complex(self, names: Collection[str]) -> Program:
+    def with_outer_types(self, types: Mapping[str, str]) -> Program:
         inputs, outputs = (
-            tuple(replace(x, is_complex=x.name in names) for x in side) for side in (self.inputs, self.outputs)
+            tuple(replace(x, outer_type=types.get(x.name, "")) for x in side) for side in (self.inputs, self.outputs)
         )
         return replace(self, inputs=inputs, outputs=outputs)
 

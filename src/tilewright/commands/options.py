@@ -11,7 +11,7 @@ from tilewright import api
 from tilewright.errors import Error
 
 FAILED, INTERRUPTED = 1, 130
-SOURCE_HELP = 'an ONNX or .pt2 file, or a MIOpen driver line in quotes, such as "convbfp16 -n 32 -c 64 -F 4"'
+SOURCE_HELP = 'an ONNX, .pt2 or StableHLO file, or a MIOpen driver line in quotes, such as "convbfp16 -n 32 -c 64 -F 4"'
 
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:

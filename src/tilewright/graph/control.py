@@ -16,9 +16,18 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from tilewright.errors import Error
 from tilewright.graph.ir import Input, Tensor
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import Index, Symbol
+
+
+class ValuesNeededError(Error):
+    """The values of some inputs decide axes or a rank, so the model can be compiled only once they are given."""
+
+    def __init__(self, problem: str, inputs: list[str]) -> None:
+        super().__init__(problem)
+        self.inputs = inputs
 
 
 @dataclass
@@ -68,13 +77,16 @@ class Recorder:
         self._uses: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def label(self, name: str) -> Iterator[str]:
+    def label(self, name: str, is_repeatable: bool = False) -> Iterator[str]:
         """A unique start for the names of an op's sizes, and of those inside it.
 
         It does not depend on what is fixed or which arms are left out, so a second import can fix what a first has met.
         """
         outer = self._prefix
-        self._uses[label := outer + name] += 1
+        label = outer + name
+        if is_repeatable:  # the same region is built again, and its first version is dropped
+            self._uses = Counter({x: n for x, n in self._uses.items() if not f"{x}/".startswith(f"{label}/")})
+        self._uses[label] += 1
         label += f"#{self._uses[label]}" if self._uses[label] > 1 else ""
         self._prefix = f"{label}/"
         try:

@@ -2,8 +2,10 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.dtypes import Array, DType
@@ -73,8 +75,11 @@ def to_host(value: Any) -> Array:
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
-def as_pairs(value: Any) -> Any:
-    """Complex numbers as a last axis of real and imaginary parts. Other values stay as they are."""
+def to_stored(value: Any, outer_type: str) -> Any:
+    """See `Signature.outer_type`. A value of another type stays as it is."""
+    if outer_type != "complex":
+        is_coded = str(getattr(value, "dtype", "")).removeprefix("torch.") == outer_type
+        return value.view(sys.modules["torch"].uint8 if is_torch(value) else np.uint8) if is_coded else value
     if is_torch(value):
         return sys.modules["torch"].view_as_real(value.resolve_conj()) if value.is_complex() else value
     if is_on_gpu(value) or not np.iscomplexobj(value):
@@ -82,7 +87,16 @@ def as_pairs(value: Any) -> Any:
     return (array := to_host(value))[..., None].view(array.real.dtype)
 
 
-def as_complex(pairs: Any) -> Any:
-    if is_torch(pairs):
-        return sys.modules["torch"].view_as_complex(pairs)
-    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
+def from_stored(value: Any, outer_type: str) -> Any:
+    if is_torch(value):
+        torch = sys.modules["torch"]
+        return torch.view_as_complex(value) if outer_type == "complex" else value.view(getattr(torch, outer_type))
+    if outer_type == "complex":
+        return value.view(np.result_type(value, np.complex64))[..., 0]
+    return value.view(getattr(ml_dtypes, outer_type))
+
+
+def beside(array: Array, others: Sequence[Any]) -> Any:
+    """On the GPU, if PyTorch holds one of the others there."""
+    device = next((x.device for x in others if is_torch(x) and x.is_cuda), None)
+    return array if device is None else sys.modules["torch"].from_numpy(array).to(device)

@@ -52,7 +52,7 @@ class Invocation:
         ]
         self._size_carriers = [np.empty((0, sizes[x.name]), np.float32) for x in model.inputs[len(stored) :]]
         self._executable: Any
-        self._executable, self._binding = model.prepare(model._sizes_of([*stored, *self._size_carriers]))
+        self._executable, self._binding = model.prepare(model.sizes_of([*stored, *self._size_carriers]))
         self._constants = weights.constants_of(self._binding.program, memory)
         self._constant_addresses = [x.data_ptr() for x in self._constants]
 

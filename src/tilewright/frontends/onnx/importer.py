@@ -3,19 +3,23 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
+from types import MappingProxyType
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
+from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import Node, describe, element_type
-from tilewright.frontends.onnx.operators import TRANSLATORS
-from tilewright.graph.ir import Constant, Graph, Input, Tensor, name_new_ops
+from tilewright.frontends.onnx import functions, operators  # noqa: F401
+from tilewright.frontends.onnx.node import TRANSLATORS, describe, domain_of, full_name, schema_of
+from tilewright.frontends.onnx.scope import Scope, Whole, all_nodes, initializer_name, opsets_of
+from tilewright.frontends.onnx.values import Coded, Value, any_type, constant, tensors_in
+from tilewright.graph.complex_graph import CodedGraph
+from tilewright.graph.ir import Graph, Input, Tensor
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import Index, as_index, size
+from tilewright.program import Signature
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 
 
@@ -28,68 +32,79 @@ def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise Error(f"{os.fspath(path)!r} is not a whole ONNX model: {error}") from error
 
 
-def import_model(model: onnx.ModelProto, sizes: Mapping[str, int]) -> Graph:
-    """`sizes` fixes some of the dynamic sizes, by name."""
-    _refuse_unsupported_ops(model.graph)
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
-    if opset is None or not model.graph.output:
+def import_model(
+    model: onnx.ModelProto, sizes: Mapping[str, int], values: Mapping[str, Array] = MappingProxyType({})
+) -> Graph:
+    """`sizes` fixes some of the dynamic sizes, and `values` some of the inputs, by name."""
+    opsets = opsets_of(model)
+    if not opsets or not model.graph.output:
         raise Error("the model has no opset or no outputs, so it is not a whole ONNX model")
-    if opset < _OLDEST_OPSET:
-        raise Error(f"the model has opset {opset}; convert it to {_OLDEST_OPSET} or later with onnx.version_converter")
-
     if repeated := [name for name, count in Counter(x.name for x in model.graph.output).items() if count > 1]:
         raise Error(f"output {repeated[0]!r} is listed twice; pass it through an Identity to give it a second name")
+    refuse_unsupported_ops(model)
 
-    tensors: dict[str, Tensor] = {proto.name: _import_initializer(proto) for proto in model.graph.initializer}
-    declared = [value for value in model.graph.input if value.name not in tensors]
-    _refuse_unknown_sizes(declared, sizes)
-    inputs = tuple(_import_input(value, sizes) for value in declared)
-    tensors |= {tensor.name: tensor for tensor in inputs}
-
-    def find(name: str) -> Tensor:
-        if name not in tensors:
-            raise Error(f"nothing defines {name!r} before it is used")
-        return tensors[name]
-
+    given = _declared_inputs(model, sizes)
+    whole = Whole(
+        tuple(x for value in given.values() for x in tensors_in(value) if isinstance(x, Input)), _local_functions(model)
+    )
     with collect_assumptions() as assumptions:
-        for proto in model.graph.node:
-            try:
-                results = TRANSLATORS[proto.op_type](Node(proto, opset, [find(n) if n else None for n in proto.input]))
-                results = [results] if isinstance(results, Tensor) else results
-                if any(proto.output[len(results) :]):
-                    raise Error(f"only the first {len(results)} of its outputs can be computed; drop the others")
-            except Error as error:
-                raise Error(f"{describe(proto)}: {error}") from None
-            except RecursionError:
-                raise Error(f"{describe(proto)}: its shape comes from too long a chain of ops; simplify it") from None
-            for name, tensor in zip(proto.output, results, strict=False):
-                name_new_ops(tensor, name)
-                tensors[name] = tensor
-    return Graph(inputs, {value.name: find(value.name) for value in model.graph.output}, assumptions)
+        results = Scope(whole, opsets).run(model.graph, given | {name: constant(x, name) for name, x in values.items()})
+    outputs = {declared.name: result for declared, result in zip(model.graph.output, results, strict=True)}
+    for name, value in outputs.items():
+        if not isinstance(value, Tensor | Coded):
+            raise Error(f"output {name!r} is a sequence or an empty optional; only tensors can leave a model")
+    return CodedGraph(
+        (*whole.inputs, *[whole.seed] * whole.is_random),
+        {name: tensors_in(value)[0] for name, value in outputs.items()},
+        assumptions,
+        {name: value.form.name for name, value in (given | outputs).items() if isinstance(value, Coded)},
+    )
 
 
-def _refuse_unsupported_ops(graph: onnx.GraphProto) -> None:
+def _local_functions(model: onnx.ModelProto) -> dict[tuple[str, str], onnx.FunctionProto]:
+    return {(f"{domain_of(x)}.{x.name}".lstrip("."), x.overload): x for x in model.functions}
+
+
+def refuse_unsupported_ops(model: onnx.ModelProto) -> None:
+    local = _local_functions(model)
     unsupported: dict[str, list[onnx.NodeProto]] = {}
-    for proto in graph.node:
-        name = proto.op_type if proto.domain in _STANDARD_DOMAINS else f"{proto.domain}.{proto.op_type}"
-        if name not in TRANSLATORS:
-            unsupported.setdefault(name, []).append(proto)
+    bodies, called = [(model.graph.node, opsets_of(model))], set()
+    for protos, opsets in bodies:
+        for proto in all_nodes(protos):
+            name, opset = full_name(proto), opsets.get(domain_of(proto), 1)
+            if function := local.get(key := (name, proto.overload)):
+                if key not in called:
+                    called.add(key)
+                    bodies.append((function.node, opsets | opsets_of(function)))
+            elif name not in TRANSLATORS and not functions.has_body(schema_of(name, opset)):
+                unsupported.setdefault(name, []).append(proto)
+            elif not domain_of(proto) and opset < _OLDEST_OPSET and _has_changed(name, opset):
+                advice = f"convert it to {_OLDEST_OPSET} or later with onnx.version_converter"
+                raise Error(f"{describe(proto)}: the model has opset {opset}; {advice}")
     if unsupported:
-        lines = [
-            f"  {name}: {describe(nodes[0])}" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
-            for name, nodes in unsupported.items()
-        ]
-        advice = f"Export it with these ops alone: {', '.join(sorted(TRANSLATORS))}"
-        raise Error("\n".join(["the model has ops that are not supported:", *lines, advice]))
+        lines = [f"  {name}: {', '.join(map(describe, nodes))}" for name, nodes in unsupported.items()]
+        raise Error("\n".join(["the model has ops that are not supported; export it without them:", *lines]))
 
 
-def _import_initializer(proto: onnx.TensorProto) -> Constant:
-    if onnx.external_data_helper.uses_external_data(proto):
-        raise Error(f"the data of {proto.name!r} was not loaded; pass the model's path instead")
-    try:
-        return Constant(numpy_helper.to_array(proto), proto.name)
-    except (Error, ValueError) as error:
-        raise Error(f"initializer {proto.name!r}: {error}") from None
+def _has_changed(name: str, opset: int) -> bool:
+    old, new = schema_of(name, opset), schema_of(name, _OLDEST_OPSET)
+    return not old or old.since_version != new.since_version
+
+
+def input_signatures(model: onnx.ModelProto, sizes: Mapping[str, int]) -> tuple[Signature, ...]:
+    return tuple(
+        Signature(x.name, x.dtype, x.shape, value.form.name if isinstance(value, Coded) else "")
+        for value in _declared_inputs(model, sizes).values()
+        for x in tensors_in(value)
+    )
+
+
+def _declared_inputs(model: onnx.ModelProto, sizes: Mapping[str, int]) -> dict[str, Value]:
+    """One that has an initializer is a constant instead."""
+    constants = set(map(initializer_name, (*model.graph.initializer, *model.graph.sparse_initializer)))
+    declared = [value for value in model.graph.input if value.name not in constants]
+    _refuse_unknown_sizes(declared, sizes)
+    return {value.name: _import_input(value, sizes) for value in declared}
 
 
 def _declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:
@@ -106,15 +121,16 @@ def _refuse_unknown_sizes(inputs: list[onnx.ValueInfoProto], sizes: Mapping[str,
             raise Error(f"the model has no dynamic size {name!r}; it has {names or 'none'}")
 
 
-def _import_input(value: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> Input:
+def _import_input(value: onnx.ValueInfoProto, sizes: Mapping[str, int]) -> Value:
     def extent(axis: int | str) -> Index:
         return as_index(axis) if isinstance(axis, int) else as_index(sizes[axis]) if axis in sizes else size(axis)
 
     if not value.type.tensor_type.HasField("shape"):
         raise Error(f"input {value.name!r} must be declared as a tensor of known rank")
     try:
-        return Input(
-            value.name, element_type(value.type.tensor_type.elem_type), tuple(map(extent, _declared_shape(value)))
-        )
+        dtype, shape = any_type(value.type.tensor_type.elem_type), tuple(map(extent, _declared_shape(value)))
     except Error as error:
         raise Error(f"input {value.name!r}: {error}") from None
+    if isinstance(dtype, DType):
+        return Input(value.name, dtype, shape)
+    return Coded(Input(value.name, DType.UINT8, shape), dtype)

@@ -1,57 +1,134 @@
 """One ONNX node, as its translator sees it."""
 
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import onnx
 
-from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.graph.ir import Tensor
-from tilewright.graph.ops.views import normalize_axis
-from tilewright.graph.sizes import known_indices, known_integers
-from tilewright.indexing.expression import Index, as_index
+from tilewright.frontends.onnx.values import Coded, Value, folded
+from tilewright.graph.control import ValuesNeededError
+from tilewright.graph.ir import Constant, Input, Tensor, in_order
+from tilewright.graph.ops import control, views
+from tilewright.graph.scalar import Scalar, index_of
+from tilewright.graph.sizes import assume_equal, known_scalars
+from tilewright.indexing.expression import ONE, Index, as_index
 
+if TYPE_CHECKING:
+    from tilewright.frontends.onnx.scope import Scope
+
+Translator = Callable[["Node"], Tensor | Coded | Sequence[Value]]
+TRANSLATORS: dict[str, Translator] = {}  # the name of an op outside the standard domain starts with its own
+
+T = TypeVar("T", bound=Translator)
 _REQUIRED = object()
+_LONGEST_SPECIALIZED = 64  # elements of an input whose values get a program of their own
 
 
-def element_type(code: int) -> DType:
-    if code not in onnx.helper.get_all_tensor_dtypes():
-        raise Error(f"element type {code} is not one that ONNX defines")
-    return DType.of(onnx.helper.tensor_dtype_to_np_dtype(code))
+def translates(*names: str) -> Callable[[T], T]:
+    def register(translator: T) -> T:
+        TRANSLATORS.update(dict.fromkeys(names, translator))
+        return translator
+
+    return register
+
+
+def domain_of(proto: Any) -> str:
+    return "" if proto.domain == "ai.onnx" else str(proto.domain)
+
+
+def full_name(proto: onnx.NodeProto) -> str:
+    return f"{domain_of(proto)}.{proto.op_type}".lstrip(".")
 
 
 def describe(proto: onnx.NodeProto) -> str:
     return f"node {proto.name or next(iter(proto.output), '')!r} ({proto.op_type})"
 
 
+@functools.cache
+def schema_of(name: str, opset: int = 2**31 - 1) -> Any:
+    """None if ONNX defines no such op."""
+    domain, _, op = name.rpartition(".")
+    return onnx.defs.get_schema(op, opset, domain) if onnx.defs.has(op, opset, domain) else None
+
+
 @dataclass
 class Node:
     proto: onnx.NodeProto
-    opset: int
-    inputs: list[Tensor | None]
+    scope: Scope
+    inputs: list[Value]
+
+    @property
+    def op(self) -> str:
+        return self.proto.op_type
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opsets.get(domain_of(self.proto), 1)
+
+    @property
+    def label(self) -> str:
+        """No other node has it."""
+        return self.scope.prefix + next(filter(None, self.proto.output), "")
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
             raise Error(f"input {position} is missing")
         return tensor
 
-    def optional(self, position: int) -> Tensor | None:
+    def value(self, position: int) -> Value:
         return self.inputs[position] if position < len(self.inputs) else None
+
+    def optional(self, position: int) -> Tensor | None:
+        if isinstance(value := self.value(position), Coded):
+            raise Error(f"input {position} is {value.form}; cast it to float32 first")
+        if isinstance(value, list):
+            raise Error(f"input {position} is a sequence; it must be a tensor")
+        return value
+
+    def of_rank(self, position: int, *ranks: int) -> Tensor:
+        if (x := self[position]).rank not in ranks:
+            raise Error(f"input {position} has rank {x.rank}; it must have {' or '.join(map(str, ranks))}")
+        return x
+
+    def shaped(self, position: int, *shape: Index | int) -> Tensor:
+        x = self.of_rank(position, len(shape))
+        for found, wanted in zip(x.shape, shape, strict=True):
+            assume_equal(found, as_index(wanted), f"input {position} is {list(x.shape)}; it must be {list(shape)}")
+        return x
+
+    def scalar(self, position: int) -> Scalar:
+        """The one element of an input, worked out as far as it can be."""
+        assume_equal(self[position].size, ONE, f"input {position} is {list(self[position].shape)}; it must be a scalar")
+        return known_scalars(views.reshape(self[position], []))[0]
 
     @property
     def operands(self) -> list[Tensor]:
         return [self[position] for position in range(max(1, len(self.inputs)))]
 
+    def wants(self, output: int) -> bool:
+        return any(self.proto.output[output : output + 1])
+
+    @cached_property
+    def attribute_protos(self) -> dict[str, onnx.AttributeProto]:
+        """Inside a function, an attribute may stand for one of the caller's, or be absent if that one is."""
+        bound = self.scope.attributes
+        given = {x.name: bound.get(x.ref_attr_name) if x.ref_attr_name else x for x in self.proto.attribute}
+        return {name: proto for name, proto in given.items() if proto is not None}
+
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        declared: Any = onnx.defs.get_schema(self.proto.op_type).attributes
-        for given in self.proto.attribute:
-            if given.name in declared and given.type != int(wanted := declared[given.name].type):
+        declared = schema.attributes if (schema := schema_of(full_name(self.proto))) else {}
+        for name, given in self.attribute_protos.items():
+            if name in declared and given.type != int(wanted := declared[name].type):
                 found = onnx.AttributeProto.AttributeType.Name(given.type)
-                raise Error(f"attribute {given.name!r} has type {found}; it must be {wanted.name}")
-        values = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in self.proto.attribute}
+                raise Error(f"attribute {name!r} has type {found}; it must be {wanted.name}")
+        values = {name: onnx.helper.get_attribute_value(proto) for name, proto in self.attribute_protos.items()}
         return {
             name: value.decode(errors="replace") if isinstance(value, bytes) else value
             for name, value in values.items()
@@ -68,19 +145,50 @@ class Node:
             raise Error(f"{name} {value!r} is not supported; use {' or '.join(map(repr, options))}")
         return str(value)
 
+    def allow_only(self, inputs: Collection[int], attributes: str) -> None:
+        """For ops that gain options without a new version. Any other attribute must be zero or empty."""
+        extra = [f"input {n}" for n, value in enumerate(self.inputs) if value is not None and n not in inputs]
+        extra += (f"attribute {x!r}" for x, value in self.attributes.items() if value and x not in attributes.split())
+        if extra:
+            raise Error(f"{extra[0]} is not supported; export the model without it")
+
     def axis(self, default: Any = _REQUIRED) -> int:
-        return normalize_axis(self.attribute("axis", default), self[0].rank)
+        return views.normalize_axis(self.attribute("axis", default), self[0].rank)
 
     def integers(self, name: str, position: int) -> list[int] | None:
-        """A list that older opsets give as an attribute and newer ones as an input."""
-        tensor = self.optional(position)
-        return self.attributes.get(name) if tensor is None else known_integers(tensor)
+        """A list that decides axes or a rank. Older opsets give it as an attribute, and newer ones as an input."""
+        if (x := self.optional(position)) is None:
+            return self.attributes.get(name)
+        if x.dtype.is_float:
+            raise Error(f"input {position} is {x.dtype}; it must hold integers")
+        known = [index_of(value) for value in known_scalars(self.of_known_length(position))]
+        if all(index and index.constant is not None for index in known):
+            return [index.offset for index in known if index]
+        if not isinstance(x := folded(x), Constant):
+            raise self._needs_values(x)
+        return list(map(int, x.array.reshape(-1)))
+
+    def of_known_length(self, position: int) -> Tensor:
+        if self[position].size.constant is None:
+            raise self._needs_values(self[position])
+        return self[position]
+
+    def _needs_values(self, x: Tensor) -> Error:
+        sources = [source for source in in_order([x]) if isinstance(source, Input)]
+        problem = f"the values of {x.name!r} decide axes or a rank, so they must come from constants or small inputs"
+        inputs = self.scope.model.inputs
+        if sources and all(s in inputs and (s.size.constant or 0) <= _LONGEST_SPECIALIZED for s in sources):
+            return ValuesNeededError(problem, [source.name for source in sources])
+        return Error(problem)
 
     def sizes(self, name: str, position: int) -> list[Index]:
-        """Like `integers`, for a list that must be there and may be symbolic."""
+        """Like `integers`, for a list that must be there. It may be symbolic, or depend on data."""
         if name in self.attributes:
             return list(map(as_index, self.attributes[name]))
-        return known_indices(self[position])
+        return control.read_sizes(self.of_known_length(position), f"{self.label}.{name}")
+
+    def size(self, name: str, position: int) -> Index:
+        return control.read_size(self[position], f"{self.label}.{name}")
 
     def __str__(self) -> str:
         return describe(self.proto)

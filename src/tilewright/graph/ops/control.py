@@ -5,25 +5,27 @@ reads, which are computed once, beforehand; any other is computed again inside. 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
-from tilewright.graph.control import Branch, Loop, Read, Region, recorder
+from tilewright.graph.control import Branch, Loop, Read, Region, ValuesNeededError, recorder
 from tilewright.graph.ir import Input, Tensor, compute, name_new_ops
 from tilewright.graph.ops import views
 from tilewright.graph.ops.elementwise import cast, pointwise
+from tilewright.graph.scalar import Apply, Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative, known_scalars
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, maximum, minimum, size
-from tilewright.indexing.maps import symbols_of
+
+_TYPICAL_SIZE = 61
 
 
 def read_sizes(x: Tensor, name: str) -> list[Index]:
     """The elements of a small tensor of integers. Those that depend on data are read back when the model runs."""
     if x.dtype.is_float:
         raise Error(f"{x.name!r} gives sizes, so it must hold integers, not {x.dtype}")
-    sizes = [scalar.index_of(_without_widening(value)) for value in known_scalars(x)]
+    sizes = [size_of(value) for value in known_scalars(x)]
     unknown: dict[Symbol, int] = {}
     with recorder().label(name) as label:
         for position in [position for position, known in enumerate(sizes) if known is None]:
@@ -40,13 +42,37 @@ def read_sizes(x: Tensor, name: str) -> list[Index]:
     return [known for known in sizes if known]
 
 
-def _without_widening(value: scalar.Scalar) -> scalar.Scalar:
-    """A size that went through int32 is still that size, as long as it fits."""
-    while isinstance(value, scalar.Apply) and value.operation == "cast" and value.dtype in (DType.INT32, DType.INT64):
-        value = value.operands[0]
-        if value.dtype is DType.INT64 and (index := scalar.index_of(value)):
-            assume_nonnegative(2**31 - 1 - index, f"{index} does not fit int32")
-    return value
+def size_of(value: Scalar) -> Index | None:
+    """The size that an integer or a condition is known to equal. Conditions count as 0 and 1."""
+    sizes: dict[Scalar, Index | None] = {}
+    for node in scalar.walk(value):
+        operands = [size for child in node.children if (size := sizes[child]) and abs(size.offset) < 2**30]
+        is_known = isinstance(node, Apply) and len(operands) == len(node.children) and not node.dtype.is_float
+        sizes[node] = _apply_to_sizes(node, *operands) if is_known else scalar.index_of(node)
+    return sizes[value]
+
+
+def _apply_to_sizes(node: Any, first: Index, second: Index = ZERO, third: Index = ZERO) -> Index | None:
+    def is_positive(index: Index) -> Index:
+        return minimum(maximum(index, 0), 1)
+
+    if node.operation == "cast" and node.dtype in (DType.INT32, DType.INT64):
+        assume_nonnegative(2**31 - 1 - first if node.dtype is DType.INT32 else ZERO, f"{first} does not fit int32")
+        return first
+    match node.operation:
+        case "equal":
+            return 1 - is_positive(first - second) - is_positive(second - first)
+        case "less" | "less_equal":
+            return is_positive(second - first + (node.operation == "less_equal"))
+        case "select":
+            return third + first * (second - third)
+        case "cast" if node.dtype is DType.BOOL:
+            return is_positive(first) + is_positive(-first)
+        case "and" | "or" | "xor" if node.dtype is DType.BOOL:
+            return {"and": first * second, "or": maximum(first, second), "xor": (first + second) % 2}[node.operation]
+    if node.dtype is DType.INT64 and len(node.operands) == 2:
+        return scalar.index_of(scalar.apply(node.operation, scalar.index_value(first), scalar.index_value(second)))
+    return None
 
 
 def read_size(x: Tensor, name: str) -> Index:
@@ -54,34 +80,47 @@ def read_size(x: Tensor, name: str) -> Index:
     return read_sizes(views.reshape(x, []), name)[0]
 
 
-def _require_alike(tensors: Sequence[Sequence[Tensor]], what: str) -> None:
-    kinds = dict.fromkeys(", ".join(f"{x.dtype} of rank {x.rank}" for x in group) for group in tensors)
-    if len(kinds) > 1:
-        raise Error(f"{what} must agree in type and rank, but they are ({') and ('.join(kinds)})")
+def _kinds(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{x.dtype} of rank {x.rank}" for x in tensors)
 
 
 def branch(
     selector: Tensor, arms: Sequence[Callable[[], Sequence[Tensor]]], captured: Iterable[Tensor], name: str
 ) -> list[Tensor]:
-    """The results of the arm that `selector` numbers, or of the last if there is no such arm. False is 0."""
+    """The results of the arm that `selector` numbers, or of the last if there is no such arm. False is 0.
+
+    Where the arms give different ranks or types, or one cannot be built, the likeliest is assumed. A call that takes
+    another then gets a program of its own.
+    """
     if selector.dtype is not DType.BOOL:
         last = len(arms) - 1
         selector = pointwise(lambda n: scalar.select((n < 0) | (n > last), last, n), selector)
 
     def results_of(arm: int) -> list[Tensor]:
-        with recorder().label(str(arm)):
+        with recorder().label(str(arm), is_repeatable=True):
             return list(arms[arm]())
 
     regions: list[Region] = []
+    problems: dict[int, Error] = {}
     with recorder().label(name) as label:
         number = read_size(selector, "arm")
         if number.constant is not None:
             return results_of(number.constant)
         for arm in range(len(arms)):
-            with recorder().nested() as region:
-                region.results += results_of(arm)
-            regions.append(region)
-    _require_alike([region.results for region in regions], "the results of the branches")
+            try:
+                with recorder().nested() as region:
+                    region.results += results_of(arm)
+                regions.append(region)
+            except Error as error:
+                problems[arm] = error
+        if problems or len({_kinds(region.results) for region in regions}) > 1:
+            likeliest = min(int(number.evaluate(dict.fromkeys(number.symbols, _TYPICAL_SIZE))), len(arms) - 1)
+            chosen = min(range(len(arms)), key=lambda arm: (arm in problems, arm != likeliest))
+            for problem in problems.values():
+                if chosen in problems or isinstance(problem, ValuesNeededError):
+                    raise problem
+            assume_equal(number, as_index(chosen), "")
+            return results_of(chosen)
 
     def extent(choices: Sequence[Index]) -> Index:
         if len(set(choices)) == 1:
@@ -121,7 +160,8 @@ def _trace_body(
             result = step(iteration, list(state))
             body.results += (*result.state, *result.stacked)
             proceeds = ONE if result.proceed is None else read_size(result.proceed, "proceeds")
-        _require_alike([initial, result.state], "the state before and after an iteration")
+        if (before := _kinds(initial)) != (after := _kinds(result.state)):
+            raise Error(f"an iteration turns the state from ({before}) into ({after}); types and ranks must stay")
         settled = [_settled(initial[n], state[n], x, f"{name}.{n}") for n, x in enumerate(result.state)]
         if settled == state:
             return state, body, proceeds
@@ -166,11 +206,18 @@ def loop(
     stacked = body.results[len(state) :]
     body.results = [*(body.results[n] for _, n in carried), *stacked]
     varying = {*sizes, *_defined_in(body)}
-    for y in stacked:
-        if not varying.isdisjoint(symbols_of(y.shape)):
-            raise Error(f"{y.name!r} is stacked, so its shape {list(y.shape)} must be the same in every iteration")
+
+    def steady(extent: Index) -> Index:
+        """A size of a stacked result must be the same in all iterations, even where that cannot be proved."""
+        if varying.isdisjoint(extent.symbols):
+            return extent
+        symbol = size(f"{label}[{len(sizes)}]")
+        sizes[symbol], body.sizes[symbol] = ZERO, extent
+        body.assumptions += (minimum(iteration, 1) * gap for gap in (symbol - extent, extent - symbol))
+        return symbol
+
     length = maximum(count, 0) if count is not None and starts is proceeds is ONE else iteration
-    stacks = [Input(name, x.dtype, (length, *x.shape)) for x in stacked]
+    stacks = [Input(name, x.dtype, (length, *map(steady, x.shape))) for x in stacked]
     recorder().region.controls.append(
         Loop(
             flag if count is None else minimum(count - iteration, flag),
