@@ -45,11 +45,11 @@ def _product_and_activation(x, r, w):
 
 
 def _view_of_a_shared_value(x, r, w):
-    return [views.transpose(y := arithmetic(sigmoid, views.transpose(x, [1, 0])), [1, 0]), multiply(y, y)]
+    return [views.transpose(y := arithmetic(sigmoid, views.transpose(x, [1, 0])), [1, 0]), total(y, 0)]
 
 
 def _unrelated_tiny_ops(x, r, w):
-    return [add(w, w), multiply(x, x), arithmetic(sigmoid, r)]
+    return [multiply(x, x), arithmetic(sigmoid, r)]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,15 @@ def _unrelated_tiny_ops(x, r, w):
 def test_one_launch_stores_them_all(where, function):
     model = check(where, function, normal(40, 64), normal(40, 64, seed=1), normal(64), split="off")
     assert len(model.program.launches) == 1
+
+
+def test_the_parts_of_a_concatenation_are_stored_in_place(where):
+    def function(x, w):
+        return views.concatenate(
+            [contractions.matmul(x, w), reductions.softmax(x, [1]), arithmetic(relu, contractions.matmul(w, w))], 1
+        )
+
+    assert not check(where, function, normal(72, 72), normal(72, 72, seed=1), split="off").program.slot_bytes
 
 
 def test_several_reductions_and_their_operand_split_together(where):

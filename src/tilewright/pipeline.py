@@ -22,6 +22,7 @@ from tilewright.dispatch.merging import merge_calls
 from tilewright.dispatch.overwriting import overwrite_inputs
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.precision import narrow_contractions
+from tilewright.dispatch.redirecting import redirect_stores
 from tilewright.dispatch.siblings import join_chains
 from tilewright.dispatch.stacking import stack_contractions
 from tilewright.dispatch.storage import choose_storage
@@ -64,7 +65,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
     outputs = set(graph.outputs.values())
     calls = trace("stacked", CALLS, sweep_vector_products(stack_contractions(calls, outputs, target), target))
-    calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, outputs, target), outputs, target))
+    calls = trace("redirected", CALLS, redirect_stores(calls, outputs, target))
+    calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, graph, target), outputs, target))
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))

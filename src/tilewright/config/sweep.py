@@ -10,9 +10,8 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tilewright.config.contraction import smallest_stride
 from tilewright.config.lowering import LoweringConfig
-from tilewright.dispatch.ir import Dispatch, Result, buffer_of
+from tilewright.dispatch.ir import Dispatch, Result, buffer_of, fullest_offsets
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan, carried_with
 from tilewright.graph.scalar import Check, Load, Reduction
@@ -58,8 +57,7 @@ class Sweep:
             return tuple(loop for loop in loops if loop in self.dispatch.results[0].offset.symbols)
         rows = list(self.dispatch.rows)
         if len(rows) == len(loops):  # it reads far more than it writes, so its reads decide the order
-            full = [load for load in scalar.loads(*self.reductions) if load.symbols >= set(rows)]
-            rows.sort(key=lambda loop: any(smallest_stride(load, (loop,)) == 1 for load in full))
+            rows.sort(key=lambda loop: any(_least_stride(node, (loop,)) == 1 for node in self.reductions))
         return tuple(rows)
 
     @property
@@ -91,7 +89,7 @@ class Sweep:
             return int(self.columns[-1] is self.dispatch.loops[-1])
         node = self.reductions[0]
         is_short = node.loops[-1].extent.is_below(8) and bool(self.rows)
-        return int(not is_short and smallest_stride(node, node.loops) <= smallest_stride(node, self.rows))
+        return int(not is_short and _least_stride(node, node.loops) <= _least_stride(node, self.rows))
 
     @cached_property
     def vector_loops(self) -> frozenset[Symbol]:
@@ -104,6 +102,12 @@ class Sweep:
         """The loads and the stores that move along a vector, each with its loop."""
         accesses = [*scalar.loads(*self.dispatch.values), *(result.destination for result in self.dispatch.results)]
         return [(access, loop) for access in accesses for loop in access.symbols & self.vector_loops]
+
+
+def _least_stride(node: Reduction, loops: Loops) -> float:
+    """How far apart neighbouring iterations of the innermost loop read."""
+    strides = (offset.stride(loop) for offset in fullest_offsets(node) for loop in loops[-1:])
+    return min((abs(stride.constant) for stride in strides if stride and stride.constant), default=math.inf)
 
 
 def is_aligned(access: Load, loop: Symbol, width: int) -> bool:
@@ -149,8 +153,10 @@ class SweepSchedule:
         steps, is_gpu = self.steps_of(work).constant, not self.target.is_cpu
         if is_gpu and steps and self.sweep.reads_rows_again and steps * max(self.config.thread) <= MOST_HELD:
             return steps
-        if (is_gpu and work.results) or any(len(node.children) > 1 for node in work.reductions):
-            return max(1, min(_STEPS_AT_ONCE, (steps or _STEPS_AT_ONCE) // self.config.splits))
+        is_rolled = self.dispatch.split and self.config.jam == (1, 1)  # LLVM unrolls only loops of a known length
+        if (is_gpu and (work.results or is_rolled)) or any(len(node.children) > 1 for node in work.reductions):
+            most = _STEPS_AT_ONCE * (2 if is_gpu and max(self.config.thread) < 4 else 1)
+            return max(1, min(most, (steps or most) // self.config.splits))
         return 1
 
     @cached_property
@@ -171,7 +177,7 @@ class SweepSchedule:
             and any(loop.extent.alignment % width for loop in loops)
             and all(has_room(*access) for access in self.sweep.vector_accesses)
             and all(loops.isdisjoint(check.symbols) for check in checks)
-            and not self.dispatch.results[0].combiner
+            and not any(result.combiner for result in self.dispatch.results)
         )
 
     def problem(self) -> str | None:

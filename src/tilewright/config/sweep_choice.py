@@ -18,8 +18,9 @@ from tilewright.indexing.maps import count_at, flat_position, trip_count
 from tilewright.targets import Target
 
 _LONGEST_JAM = 8
-_GPU_THREADS, _MOST_GPU_THREADS = 256, 1024
+_GPU_THREADS, _MOST_GPU_THREADS = 256, 512
 _GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
+_LEAST_SPLIT, _LEAST_SHARE = 32, 8  # steps of a reduction that repay a second launch, and of each share then
 _HELD_REGISTERS = 96  # of a lane, for the rows of all operands and one more that is being worked on
 _CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay handing it out
 
@@ -53,14 +54,16 @@ def choose_sweep_config(
             across = max(min(_power_of_two(column_vectors), _GPU_THREADS, busy), _threads_to_hold(sweep, length))
             lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
         else:
-            across = min(
-                _power_of_two(min(spare / 2, column_vectors / 6)), _GPU_THREADS // min(8, _power_of_two(row_vectors))
-            )
+            # Neighbouring lanes take a line of the cache, or if there is too little work for that, a sector.
+            is_little = row_vectors * column_vectors < target.units * _GPU_THREADS
+            least_down = min(2 if is_little else 8, _power_of_two(row_vectors))
+            across = min(_power_of_two(min(spare / 2, column_vectors / 6)), _GPU_THREADS // least_down)
             down = min(target.lanes, _GPU_THREADS // across)
             lanes = down, target.lanes // down
         subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
         workgroup = max(1, _GPU_THREADS // across) * thread[0], across * thread[1]
-        wanted_splits = min(int(spare / across), column_vectors * jam[1] // across // 16)
+        wanted_splits = min(int(spare / across), column_vectors * jam[1] // across // _LEAST_SHARE)
+        wanted_splits *= column_vectors * jam[1] >= across * _LEAST_SPLIT
     splits = splits or max(least_splits, wanted_splits)
     return LoweringConfig(workgroup, workgroup[1], subgroup, thread, (*padded, 1), jam=jam, splits=splits)
 
@@ -108,10 +111,10 @@ def _vector(sweep: Sweep, target: Target, jam: Pair) -> Pair:
             and not sweep.reductions
             and is_flat
             and len(along) > 1
-            and not dispatch.results[0].combiner
+            and not any(x.combiner for x in dispatch.results)
         ):
             return width, 1  # vectors run on from one row into the next, so that the full tensors keep wide accesses
-        while axis and inner and width > 1 and not any(is_aligned(*x, width) for x in _streams(sweep)):
+        while axis and inner and width > 1 and not _has_aligned_streams(sweep, width):
             width //= 2  # a vector cut into elements would leave gaps between neighbouring lanes
     width = width if jam[0] <= 2 else min(width, target.float_vector)  # registers are short
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
@@ -119,15 +122,18 @@ def _vector(sweep: Sweep, target: Target, jam: Pair) -> Pair:
     return width, width
 
 
-def _streams(sweep: Sweep) -> list[tuple[scalar.Load, Symbol]]:
-    """The accesses along vectors that every row makes for itself, or if there are none, all of them."""
-    return [x for x in sweep.vector_accesses if x[0].symbols > set(sweep.rows)] or sweep.vector_accesses
+def _has_aligned_streams(sweep: Sweep, width: int) -> bool:
+    """All stores count. The cache makes up for cut loads, as long as some of those of a row's own are whole."""
+    stores = [result.destination for result in sweep.dispatch.results]
+    own = [x for x in sweep.vector_accesses if x[0].symbols > set(sweep.rows)]
+    aligned = {access: is_aligned(access, loop, width) for access, loop in own}
+    return all(aligned.get(store, True) for store in stores) and any(aligned.values() or [True])
 
 
 def _takes_single_elements(sweep: Sweep, target: Target) -> bool:
     """Searches and scattered stores gain nothing from vectors, and atomic updates coalesce only without them."""
     if any(isinstance(node, Search) for node in scalar.walk(*sweep.dispatch.values)):
         return True
-    result = sweep.dispatch.results[0]
-    is_atomic = not target.is_cpu and result.combiner not in (None, REPLACE)
-    return is_atomic or any(value.symbols & sweep.vector_loops for _, value in result.lookups)
+    results = sweep.dispatch.results
+    is_atomic = not target.is_cpu and any(result.combiner not in (None, REPLACE) for result in results)
+    return is_atomic or any(value.symbols & sweep.vector_loops for x in results for _, value in x.lookups)

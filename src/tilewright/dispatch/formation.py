@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from tilewright.buffers import Buffer, Space
-from tilewright.dispatch.ir import Call, Dispatch, Result, windows_of
-from tilewright.dispatch.memory import typical
+from tilewright.dispatch.ir import Call, Dispatch, Result, fullest_offsets, windows_of
 from tilewright.dispatch.storage import Storage
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -16,7 +15,7 @@ from tilewright.graph.ir import Assembled, Graph, Piece, Structured, Tensor, com
 from tilewright.graph.scalar import Check, Contract, IndexValue, Load, Reduction, Scalar, Within
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.loops import Loops, Nest
-from tilewright.indexing.maps import Bound, IndexMap
+from tilewright.indexing.maps import Bound, IndexMap, typical
 
 
 def separate_outputs(graph: Graph) -> Graph:
@@ -136,10 +135,9 @@ def _simplify_chain(dispatch: Dispatch) -> Dispatch:
 
 def _in_memory_order(node: Reduction) -> Loops:
     """By falling stride. The loops of a contraction or of a window are in the order that their op chose."""
-    full = (load.map.indices[0] for load in scalar.loads(node) if load.symbols.issuperset(node.loops))
-    if isinstance(node, Contract | Scan) or windows_of(node) or (offset := next(full, None)) is None:
+    if isinstance(node, Contract | Scan) or windows_of(node) or not (offsets := fullest_offsets(node)):
         return node.loops
-    return tuple(sorted(node.loops, key=lambda loop: -typical(offset.stride(loop) or ZERO)))
+    return tuple(sorted(node.loops, key=lambda loop: -typical(offsets[0].stride(loop) or ZERO)))
 
 
 def _as_plain_reduction(node: Scalar) -> Scalar:

@@ -19,14 +19,13 @@ from typing import NamedTuple
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.dispatch.chain import products_in
-from tilewright.dispatch.memory import typical
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
 from tilewright.graph.scalar import Apply, Contract, Load, Reduce, Reduction, Scalar
 from tilewright.indexing.expression import ONE, Index, Symbol, product
 from tilewright.indexing.loops import Nest, divisions
-from tilewright.indexing.maps import open_bounds, symbols_of, trip_count
+from tilewright.indexing.maps import open_bounds, symbols_of, trip_count, typical
 from tilewright.targets import Target
 
 _LARGEST_BODY = 160  # nodes; keeps kernels and recursion small however long a chain is

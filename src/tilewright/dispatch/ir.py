@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -180,6 +181,11 @@ class Call:
         return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
 
 
+def count_users(calls: list[Call], outputs: Iterable[Tensor]) -> Counter[Tensor]:
+    """The calls that read or write each tensor. The program's caller is one more for an output."""
+    return Counter([*outputs, *(tensor for call in calls for tensor in call.reads | call.writes)])
+
+
 def fixed_buffers(calls: list[Call]) -> dict[Dispatch, frozenset[Buffer]]:
     """For each distinct dispatch, the parameters whose arguments nothing ever writes."""
     written = {tensor for call in calls for tensor in call.writes}
@@ -228,6 +234,13 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
         left, right, rows, columns = right, left, columns, rows
     rows, columns = (tuple(sorted(loops, key=lambda loop: not _is_tap(loop, node))) for loops in (rows, columns))
     return Contraction(node, left, right, tuple(loop for loop in dispatch.loops if loop not in free), rows, columns)
+
+
+def fullest_offsets(node: Scalar) -> list[Index]:
+    """Of the loads that move with the most loops, and so decide which order of the loops is fast."""
+    offsets = [load.map.indices[0] for load in scalar.loads(node)]
+    most = max((len(offset.variables) for offset in offsets), default=0)
+    return [offset for offset in offsets if len(offset.variables) == most]
 
 
 def windows_of(node: Scalar) -> list[frozenset[Symbol]]:

@@ -13,16 +13,15 @@ from collections.abc import Iterator
 
 from tilewright.buffers import Buffer
 from tilewright.dispatch.formation import simplify_loops
-from tilewright.dispatch.ir import Dispatch, Result, windows_of
-from tilewright.dispatch.memory import typical
+from tilewright.dispatch.ir import Dispatch, Result, fullest_offsets, windows_of
 from tilewright.dispatch.splitting import can_split
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan, Search
 from tilewright.graph.ops.reductions import SHORT_COLUMN
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol
-from tilewright.indexing.loops import Nest, divisions
-from tilewright.indexing.maps import flat_position, trip_count
+from tilewright.indexing.expression import ONE, Index, Symbol
+from tilewright.indexing.loops import Nest, divisions, solve
+from tilewright.indexing.maps import flat_position, trip_count, typical
 from tilewright.targets import Target
 
 _MOST_NODES, _MOST_BUFFERS = 320, 48  # keep kernels, their registers and their arguments small
@@ -76,22 +75,6 @@ def _may_join(first: Dispatch, second: Dispatch) -> bool:
     return not _is_rigid(second)
 
 
-def _solved(offset: Index, found: Index) -> Values | None:
-    """The values of its variables that make `offset` equal `found`, if there is one way only."""
-    strides = {loop: stride for loop in sorted(offset.variables, key=str) if (stride := offset.stride(loop))}
-    if len(strides) < len(offset.variables):
-        return None
-    values: Values = {}
-    rest, room = found - offset.substitute(dict.fromkeys(strides, ZERO)), None
-    for loop in sorted(strides, key=lambda loop: -typical(strides[loop])):
-        stride = strides[loop]
-        if typical(stride) < 1 or (room and not (room - stride * loop.extent).is_nonnegative):
-            return None
-        values[loop], rest, room = rest // stride, rest % stride, stride
-    is_inside = all(value.is_within(loop.extent) for loop, value in values.items())
-    return values if rest is ZERO and is_inside else None
-
-
 def _pairings(inner: Dispatch, outer: Dispatch) -> Iterator[Values]:
     """Ways to write the loops of `inner` in those of `outer`."""
 
@@ -106,17 +89,18 @@ def _pairings(inner: Dispatch, outer: Dispatch) -> Iterator[Values]:
         for other in theirs
         if own.source is other.source and own.symbols.issuperset(inner.loops)
     ]
-    if trip_count(inner.loops) is trip_count(outer.loops) and not _depth(inner) and not _depth(outer):
+    own, other = (set(scalar.reductions(*dispatch.values)) for dispatch in (inner, outer))
+    if trip_count(inner.loops) is trip_count(outer.loops) and (own & other or not own | other):
         offsets.append((flat_position(inner.loops), flat_position(outer.loops)))
-    for own, other in dict.fromkeys(offsets):
-        values = _solved(own, other)
+    for pair in dict.fromkeys(offsets):
+        values = solve(*pair)
         if values is not None and all(values[loop].variables.issubset(outer.loops) for loop in inner.loops):
             yield {loop: values[loop] for loop in inner.loops}
 
 
 def _is_rearranged(result: Result, moved: Result) -> bool:
     """Whether it still stores each of its elements once."""
-    is_injective = _solved(moved.offset, moved.offset) is not None
+    is_injective = solve(moved.offset, moved.offset) is not None
     return is_injective and trip_count(moved.offset.variables) is trip_count(result.offset.variables)
 
 
@@ -127,7 +111,7 @@ def _forwarded(earlier: Dispatch, later: Dispatch) -> Dispatch | None:
         if not (sources := [result for result in earlier.results if result.buffer is load.source]):
             continue
         (source, *others), offset = sources, load.map.indices[0]
-        values = None if others or load.lookups or load.map.bounds else _solved(source.offset, offset)
+        values = None if others or load.lookups or load.map.bounds else solve(source.offset, offset)
         if values is None or trip_count(offset.variables) is not trip_count(values):
             return None
         if any(value is not loop and not value.variables.isdisjoint(earlier.loops) for loop, value in values.items()):
@@ -168,8 +152,7 @@ def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:
         if is_contiguous and length > SHORT_COLUMN and loops[-1].extent.is_below(_SHORTEST_RUN):
             return False
     else:
-        offsets = [load.map.indices[0] for load in scalar.loads(*nodes)]
-        is_contiguous = any(offset.stride(node.loops[-1]) is ONE for node in nodes for offset in offsets)
+        is_contiguous = any(x.stride(node.loops[-1]) is ONE for node in nodes for x in fullest_offsets(node))
     if can_split(dispatch):
         return True
     # One workgroup must now take a whole row.

@@ -5,13 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.graph.ir import Tensor
 from tilewright.indexing.expression import Index, maximum
-
-_TYPICAL_SIZE = 64
-
-
-def typical(count: Index) -> int:
-    """A value to compare others with, where any outcome is right."""
-    return int(count.evaluate(dict.fromkeys(count.symbols, _TYPICAL_SIZE)))
+from tilewright.indexing.maps import typical
 
 
 def plan_memory(steps: Sequence[Mapping[Tensor, Index]]) -> tuple[dict[Tensor, int], list[Index]]:

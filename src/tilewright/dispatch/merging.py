@@ -5,12 +5,11 @@ elementwise calls that are left then join each other, which saves only launches.
 few calls: that keeps the pass linear, and tensors from living much longer than they did.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 
-from tilewright.dispatch.ir import Call
+from tilewright.dispatch.ir import Call, count_users
 from tilewright.dispatch.joining import join
-from tilewright.graph.ir import Tensor
+from tilewright.graph.ir import Graph
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
 
@@ -20,9 +19,9 @@ _TINY = 4096  # iterations
 Affinity = Callable[[Call, Call], int]  # 0 for calls that should stay apart
 
 
-def merge_calls(calls: list[Call], outputs: Collection[Tensor], target: Target) -> list[Call]:
+def merge_calls(calls: list[Call], graph: Graph, target: Target) -> list[Call]:
     for affinity in _sharing, _both_tiny:
-        calls = _Merger(calls, outputs, target, affinity).merged()
+        calls = _Merger(calls, graph, target, affinity).merged()
     return calls
 
 
@@ -37,9 +36,10 @@ def _both_tiny(first: Call, second: Call) -> int:
 
 
 class _Merger:
-    def __init__(self, calls: list[Call], outputs: Iterable[Tensor], target: Target, affinity: Affinity) -> None:
+    def __init__(self, calls: list[Call], graph: Graph, target: Target, affinity: Affinity) -> None:
         self.calls, self.target, self.affinity = calls, target, affinity
-        self.users = Counter([*outputs, *(tensor for call in calls for tensor in call.reads | call.writes)])
+        self.users = count_users(calls, graph.outputs.values())
+        self.overwritten = {graph.outputs[name]: tensor for name, tensor in graph.overwrites.items()}
         self.done: list[Call] = []
 
     def merged(self) -> list[Call]:
@@ -68,9 +68,12 @@ class _Merger:
         unwanted = frozenset(x for x, tensor in first.arguments.items() if tensor in passed and self.users[tensor] == 2)
         if not (dispatch := join(first.dispatch, second.dispatch, unwanted, self.target)):
             return None
-        self.users.subtract(set(first.arguments.values()) & set(second.arguments.values()))
         keeps_name = first.dispatch.contraction or first.dispatch.written - unwanted
-        return (first if keeps_name else second).with_dispatch(dispatch, first.arguments | second.arguments)
+        both = (first if keeps_name else second).with_dispatch(dispatch, first.arguments | second.arguments)
+        if dispatch.rows != dispatch.loops and any(self.overwritten.get(x) in both.reads for x in both.writes):
+            return None  # it could no longer work in place
+        self.users.subtract(set(first.arguments.values()) & set(second.arguments.values()))
+        return both
 
 
 def _needed_by(call: Call, earlier: list[Call]) -> list[Call]:

@@ -54,7 +54,7 @@ def _with_one_buffer(call: Call, new: Tensor, old: Tensor) -> Call:
 def _changes(result: Result) -> Result:
     match result.value:
         case Apply("select", _, (Within(bounds), part, rest)) if rest is result.destination:
-            return dataclasses.replace(result, value=part, bounds=bounds)
+            return dataclasses.replace(result, value=part, bounds=result.bounds + bounds)
     return result
 
 

@@ -39,7 +39,10 @@ def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
     storage = dict(x for output in graph.outputs.values() for x in _stored_as(output, outputs))
     for tensor in (x for x in tensors if x not in storage):
         order, row = tuple(range(tensor.rank)), None
-        if isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
+        if isinstance(tensor, Assembled) and tensor not in outputs and tensor.size is not ONE:
+            minor = _assembled_axis(tensor, storage)
+            order = (*(axis for axis in order if axis != minor), minor)
+        elif isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
             minor = _working_axis(tensor, storage)
             order = (*(axis for axis in read_order.get(tensor, order) if axis != minor), minor)
             if target.copy_engine and (tensor in read_order or _contraction_in(tensor)):
@@ -79,6 +82,15 @@ def _contraction_read_orders(tensors: list[Tensor]) -> dict[Source, tuple[int, .
                 ]
                 orders.setdefault(load.source, tuple(sorted(range(len(keys)), key=keys.__getitem__)))
     return orders
+
+
+def _assembled_axis(tensor: Assembled, storage: dict[Tensor, Storage]) -> int:
+    """The one along which the last piece that is more than a constant is contiguous."""
+    for piece in reversed(tensor.pieces):
+        if piece.tensor.operands and piece.axes:
+            loop = piece.axes[storage[piece.tensor].order[-1]]
+            return next((n for n, index in enumerate(piece.place) if loop in index.symbols), tensor.rank - 1)
+    return tensor.rank - 1
 
 
 def _working_axis(op: Structured, storage: dict[Tensor, Storage]) -> int:

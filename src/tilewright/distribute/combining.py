@@ -17,7 +17,7 @@ from tilewright.tile.ir import Combine, Fold
 
 Values = tuple[Value, ...]
 
-_MOST_SHARES = 8  # that one lane reads; with more, each reads one and they are shuffled
+_MOST_READ = 8  # values that one lane reads from other subgroups; more are shared out among lanes, and shuffled
 
 
 def emit_combine(lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None]) -> None:
@@ -123,10 +123,11 @@ class _Combination:
             other = me + (number - rank) * subgroups.stride
             return tuple(read(exchange, slot(part, other)) for part in range(len(self.total)))
 
-        if lanes and _MOST_SHARES < subgroups.radix <= lanes.radix and not self.statement.running:
-            own = share(self.lane.lane // lanes.stride % subgroups.radix)
-            self.total = tuple(Evaluator(self.lane)(value, point) for value in own)
-            self._between_lanes(lanes._replace(radix=subgroups.radix))
+        if lanes and subgroups.radix * len(self.total) * width > _MOST_READ and not self.statement.running:
+            lanes = lanes._replace(radix=min(lanes.radix, subgroups.radix))
+            own = self.lane.lane // lanes.stride % lanes.radix
+            self.total = self._merged([share(own + n) for n in range(0, subgroups.radix, lanes.radix)], point)
+            self._between_lanes(lanes)
         else:
             shares = [share(ONE * number) for number in range(subgroups.radix)]
             self._take_in([(Bound(ONE * number, rank), x) for number, x in enumerate(shares[:-1])], point)

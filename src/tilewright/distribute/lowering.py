@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.staged import STAGING_ALIGNMENT
@@ -19,7 +19,7 @@ from tilewright.distribute.stores import emit_staged_store, emit_stores
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
-from tilewright.indexing.layout import Layout
+from tilewright.indexing.layout import Layout, Level
 from tilewright.indexing.maps import Bound
 from tilewright.targets import Target
 from tilewright.thread import ir as thread
@@ -45,6 +45,19 @@ def _is_global_store(statement: tile.Statement | None, layout: Layout | None = N
     if not isinstance(statement, tile.Store):
         return False
     return statement.buffer.space is Space.GLOBAL and layout in (None, statement.layout)
+
+
+def _is_straight(statement: tile.Statement) -> bool:
+    """Whether it may share values with its neighbours."""
+    return isinstance(statement, tile.Assign | tile.Combine) or _is_global_store(statement)
+
+
+def _issue_loads(evaluate: Evaluator, statements: Iterable[tile.Statement]) -> None:
+    """All at once, so that their latencies overlap. Tiles of several registers would need too many more."""
+    for statement in (x for x in statements if isinstance(x, tile.Assign | tile.Store)):
+        layout = statement.layout if isinstance(statement, tile.Store) else statement.fragment.layout
+        if layout.count(Level.REGISTER) == 1:
+            evaluate.prefetch([statement.value], list(evaluate.lane.points(layout)), with_lookups=False)
 
 
 class _Distributor:
@@ -152,9 +165,11 @@ class _Distributor:
     def _block(self, block: tile.Block, runs_on: bool = False) -> None:
         shared = Evaluator(self.lane)
         stores: list[tile.Store] = []
-        for statement, following in itertools.zip_longest(block, block[1:]):
-            if not isinstance(statement, tile.Assign | tile.Combine) and not _is_global_store(statement):
+        for position, (statement, following) in enumerate(itertools.zip_longest(block, block[1:])):
+            if not _is_straight(statement):
                 shared = Evaluator(self.lane)
+            elif not self.target.is_cpu and not (position and _is_straight(block[position - 1])):
+                _issue_loads(shared, itertools.takewhile(_is_straight, block[position:]))
             self.products.await_for(statement)
             match statement:
                 case tile.Loop():
@@ -203,8 +218,6 @@ class _Distributor:
 
     def _assign(self, assign: tile.Assign, evaluate: Evaluator) -> None:
         value, points = expand_functions(assign.value), list(self.lane.points(assign.fragment.layout))
-        if len(points) == 1 and not self.target.is_cpu:
-            evaluate.prefetch([value], points)
         for register, point in zip(self.lane.registers(assign.fragment), points, strict=True):
             self.builder.move(register, evaluate(value, point))
         evaluate.forget(assign.fragment)

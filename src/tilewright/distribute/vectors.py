@@ -110,11 +110,15 @@ class Evaluator:
                 stale.add(key[0])
                 del self._results[key]
 
-    def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point]) -> None:
+    def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point], with_lookups: bool = True) -> None:
         """Issue the global loads of several registers together, so that their latencies overlap."""
         searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search)}
         for load in scalar.loads(*nodes):
-            if buffer_of(load).space is Space.GLOBAL and searched.isdisjoint(load.symbols):
+            if (
+                buffer_of(load).space is Space.GLOBAL
+                and searched.isdisjoint(load.symbols)
+                and (with_lookups or not load.lookups)
+            ):
                 for point in points:
                     self(load, point)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.indexing.expression import ONE, ZERO, Binary, Index, Symbol, ceil_divide, product, round_up, variable
-from tilewright.indexing.maps import Bound, Bounds, Shape, delinearize, extents, open_bounds
+from tilewright.indexing.maps import Bound, Bounds, Shape, delinearize, extents, open_bounds, typical
 
 Loops = tuple[Symbol, ...]
 
@@ -53,6 +53,22 @@ def divisions(indices: Sequence[Index]) -> Iterator[Binary]:
                 yield from divisions([atom.left, atom.right])
                 if atom.operator in ("//", "%"):
                     yield atom
+
+
+def solve(offset: Index, found: Index) -> dict[Symbol, Index] | None:
+    """The values of its variables that make `offset` equal `found`, if there is one way only."""
+    strides = {loop: stride for loop in sorted(offset.variables, key=str) if (stride := offset.stride(loop))}
+    if len(strides) < len(offset.variables):
+        return None
+    values: dict[Symbol, Index] = {}
+    rest, room = found - offset.substitute(dict.fromkeys(strides, ZERO)), None
+    for loop in sorted(strides, key=lambda loop: -typical(strides[loop])):
+        stride = strides[loop]
+        if typical(stride) < 1 or (room and not (room - stride * loop.extent).is_nonnegative):
+            return None
+        values[loop], rest, room = rest // stride, rest % stride, stride
+    is_inside = all(value.is_within(loop.extent) for loop, value in values.items())
+    return values if rest is ZERO and is_inside else None
 
 
 class _Digit(NamedTuple):

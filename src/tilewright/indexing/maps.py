@@ -12,6 +12,8 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Substitution, Symbo
 
 Shape = tuple[Index, ...]
 
+_TYPICAL_SIZE = 64
+
 
 class Bound(NamedTuple):
     """The condition `0 <= index < extent`."""
@@ -108,6 +110,11 @@ def extents(loops: Iterable[Symbol]) -> Shape:
 def count_at(count: Index, sizes: Mapping[Symbol, int]) -> int:
     """At least 1, so that estimates may divide by it."""
     return max(1, int(count.evaluate(sizes)))
+
+
+def typical(count: Index) -> int:
+    """A value to compare others with, where any outcome is right."""
+    return int(count.evaluate(dict.fromkeys(count.symbols, _TYPICAL_SIZE)))
 
 
 def trip_count(loops: Iterable[Symbol]) -> Index:

@@ -9,6 +9,7 @@
 Where the steps are few they are written out. The passes then name the same loads, so the row is read only once.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from tilewright.graph.approximations import roughly
 from tilewright.graph.combiners import State, combine, empty_state
 from tilewright.graph.folds import Scan, carried_with
 from tilewright.graph.ir import REPLACE
-from tilewright.graph.scalar import Apply, Literal, Reduction, Scalar
+from tilewright.graph.scalar import Apply, Check, Literal, Load, Reduction, Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, round_up, variable
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bound, Bounds
@@ -51,13 +52,32 @@ def tile_bundle(schedule: BundleSchedule) -> Workgroup:
 
 class _Step(NamedTuple):
     values: dict[Symbol, Index]
-    bounds: Bounds
-    reach: Bounds  # of accesses, which may run on into padding so that they stay whole vectors
+    reach: list[tuple[Loops, Bounds]]  # of accesses along the rows and the columns; they may run on into padding
+    is_column: Bounds
+
+    @property
+    def bounds(self) -> Bounds:
+        return tuple(bound for _, bounds in self.reach for bound in bounds)
+
+    def placed(self, root: Scalar) -> Scalar:
+        """A load gets only the bounds of the loops that it uses, so that steps can share it."""
+
+        def rule(node: Scalar) -> Scalar:
+            if isinstance(node, Load):
+                needed = (bounds for loops, bounds in self.reach if not node.symbols.isdisjoint(loops))
+                return Load(node.source, node.map.restrict(sum(needed, ())), node.lookups)
+            return (
+                scalar.check(node.condition, node.message, node.bounds + self.bounds)
+                if isinstance(node, Check)
+                else node
+            )
+
+        return scalar.substitute(scalar.rewrite(root, rule), self.values)
 
     def masked(self, term: Scalar, fill: Literal) -> Scalar:
-        if self.reach == self.bounds:
-            return scalar.masked(term, self.bounds, fill.value.item())
-        return scalar.select(scalar.within(self.bounds), scalar.restrict(term, self.reach), fill)
+        load = scalar.without_casts(term)
+        is_zero_outside = isinstance(load, Load) and set(self.is_column) <= set(load.map.bounds)
+        return term if is_zero_outside and fill.value == 0 else scalar.select(scalar.within(self.is_column), term, fill)
 
 
 class _Generator:
@@ -96,10 +116,10 @@ class _Generator:
         if self.schedule.may_reach_into_padding and (run := runs[axis]).loops:
             whole = variable("whole", round_up(run.inner_extent, self.config.thread[axis]))
             reach[axis] = Run((*run.loops[:-1], whole)).bounds(places[axis])
-        return _Step(values, bounds[0] + bounds[1], reach[0] + reach[1])
+        return _Step(values, [(run.loops, x) for run, x in zip(runs, reach, strict=True)], bounds[1])
 
     def _placed(self, value: Scalar, step: _Step) -> Scalar:
-        return scalar.substitute(scalar.replace(value, self.known), step.values)
+        return step.placed(scalar.replace(value, self.known))
 
     def _cheapened(self, value: Scalar) -> Scalar:
         return roughly(value) if self.schedule.is_rough else value
@@ -155,7 +175,8 @@ class _Generator:
         yield from map(Assign, state, values)
 
     def _store(self, result: Result, step: _Step) -> Store:
-        x = result.transformed(lambda node: scalar.restrict(self._placed(node, step), step.reach))
+        x = result.transformed(lambda node: self._placed(node, step))
+        x = dataclasses.replace(x, bounds=x.destination.map.restrict(step.bounds).bounds)
         if self.schedule.target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
             x = Result.at(x.destination, scalar.apply(x.combiner, x.destination, x.value), REPLACE)
         return Store(self.layout, x.buffer, x.offset, x.bounds, self._cheapened(x.value), x.lookups, x.combiner)
@@ -165,10 +186,10 @@ class _Generator:
         work = self.schedule.sweep.passes[-1]
         turn = variable("step", self.schedule.steps_of(work))
         step = self._step(work.loops, turn % turn.extent)
-        term = scalar.substitute(scan.operand, step.values | Run(scan.loops).values(scan.last.substitute(step.values)))
+        term = step.placed(scalar.substitute(scan.operand, Run(scan.loops).values(scan.last)))
         (self.known[scan],) = combine(scan.combiner, [(carry,), (running,)])
         body: Block = (
-            Assign(part, scalar.restrict(term, step.reach)),
+            Assign(part, term),
             Combine((part,), scan.combiner, (running,)),
             *(self._store(result, step) for result in work.results),
             Assign(carry, *combine(scan.combiner, [(carry,), (part,)])),

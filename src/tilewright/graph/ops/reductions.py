@@ -94,14 +94,19 @@ def position_of_extremum(combiner: str, x: Tensor, axis: int, keep_axis: bool, l
 
 
 def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor:
-    require_operation("exp", x.dtype.computed)
-    top, rest = _exponentials(x, axes, logarithm)
     if logarithm:
-        logs = arithmetic(log_one_plus, rest)
-        return cast(pointwise(lambda value, top, log: widen(value) - top - log, x, top, logs), x.dtype)
+        logs = pointwise(lambda value, top, log: widen(value) - top - log, x, *softmax_statistics(x, axes))
+        return cast(logs, x.dtype)
+    top, rest = _exponentials(x, axes, is_precise=False)
     shares = arithmetic(lambda rest: 1 / (rest + 1), rest)
     result = pointwise(lambda value, top, share: apply("exp", widen(value) - top) * share, x, top, shares)
     return cast(Softmax(result, Part.WEIGHTS, x, *axes) if len(axes) == 1 else result, x.dtype)
+
+
+def softmax_statistics(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
+    """The maximum m, and the logarithm of the sum of exp(x - m). The axes stay, and 16-bit floats give float32."""
+    top, rest = _exponentials(x, axes, is_precise=True)
+    return top, arithmetic(log_one_plus, rest)
 
 
 def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[Tensor, Tensor]:
@@ -113,6 +118,7 @@ def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[T
     def total(term: Callable[[Scalar], Scalar]) -> Tensor:
         return _reduce_wide("add", pointwise(lambda value, top: term(widen(value) - top), x, top), axes)
 
+    require_operation("exp", x.dtype.computed)
     if _is_long(x, axes):
         return _over_axes(x, axes, functools.partial(carried, 0)), _over_axes(x, axes, functools.partial(carried, 1))
     top = _reduce_wide("maximum", x, axes)
