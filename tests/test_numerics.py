@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, finfo
 from support import assert_all_close, assert_close, code_of, integers, normal, run
 
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]
@@ -193,3 +193,16 @@ def test_layer_norm_survives_a_large_mean(where):
     expected = centered / np.sqrt(centered.var(1, keepdims=True) + 1e-5)
     (result,) = run(where, lambda b, x: b.LayerNormalization(x, np.ones(64, np.float32)), x)
     assert_close(result, expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("name", ["Gelu", "Sigmoid", "Tanh"])
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_activations_rounded_to_16_bits_are_within_an_ulp(gpu, name, dtype):
+    """The GPU takes short cuts there. GELU's tail cancels in float32 too, so it also has an absolute limit."""
+    x = np.concatenate([np.linspace(-9, 9, 4090), [np.inf, np.nan, 3e4, -3e4, 0, 1e-4]]).astype(dtype)
+    wide = x.astype(np.float64)
+    with np.errstate(all="ignore"):
+        gelu = wide * np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+        expected = {"Gelu": gelu, "Sigmoid": 1 / (1 + np.exp(-wide)), "Tanh": np.tanh(wide)}[name]
+    (actual,) = run(gpu, lambda b, x: b.node(name, x), x)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=float(finfo(dtype).eps), atol=1e-6)

@@ -3,6 +3,7 @@ import onnx
 import pytest
 from driver_lines import check_convolution, check_product
 from onnx import helper
+from support import check, model_of, normal
 
 import tilewright
 from tilewright.runtime.binding import Binding
@@ -82,3 +83,12 @@ def test_only_launches_that_share_nothing_overlap():
     # Two aligned copies, the partial sums of their product, and the sum of those.
     product = tilewright.compile("gemmbfp16 -m 99 -n 77 -k 1001 -v 1 -C 0", target="sm_90a", device="sim", split=3)
     assert Binding(product.program, ()).independent == [False, False, False]  # both copies are one launch
+
+
+def test_a_norm_after_a_split_product_adds_the_shares_itself(gpu):
+    def function(b, x):
+        return b.LayerNormalization(b.MatMul(x, b.weight(512, 96)), b.weight(96))
+
+    x = normal(40, 512)
+    model = check(model_of(function, x), gpu, [x], split=3)
+    assert len(model.program.launches) == 2

@@ -47,6 +47,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "rough_exp2": np.exp2,  # these two are a GPU's own instructions: within 2 ulps, and zero for subnormal results
     "rough_reciprocal": np.reciprocal,
+    "rough_tanh": np.tanh,  # and this one is right to 11 bits
     "log": np.log,
     "sin": np.sin,
     "cos": np.cos,

@@ -1,11 +1,14 @@
 """The whole compiler, from Graph IR to a program."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.buffers import Buffer
 from tilewright.config.bundling import bundle_sweeps
 from tilewright.config.chain import ChainSchedule
+from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import BundleSchedule, schedules_of
@@ -70,20 +73,24 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
-    calls = trace("bundled", CALLS, bundle_sweeps(calls, target, options.split))
 
     with Linker(target, options.simulated, trace) as linker:
+        ranked = linker.queue.rank(dict.fromkeys(call.dispatch for call in calls), target, options.split)
 
-        def kernels(dispatch: Dispatch, variant: Variant) -> Iterator[Part]:
-            for schedule in schedules_of(dispatch, target, variant.config):
-                trace("config", TEXT, schedule.config)
-                workgroup = _GENERATORS[type(schedule)](schedule)
-                kernel = trace("thread", THREAD, distribute(trace("tile", TILE, workgroup), target, fixed[dispatch]))
-                yield linker.emit(kernel, workgroup, variant, dispatch)
+        @functools.cache
+        def variants_of(dispatch: Dispatch) -> list[Variant]:
+            return ranked[dispatch].result() if dispatch in ranked else select_variants(dispatch, target, options.split)
 
-        fixed = fixed_buffers(calls)
-        ranked, parts = linker.queue.rank(fixed, target, options.split), {}
-        for x in fixed:
-            variants = ranked[x].result() if x in ranked else select_variants(x, target, options.split)
-            parts[x] = [part for variant in variants for part in kernels(x, variant)]
+        calls, chosen = merge_combining(calls, variants_of, outputs, target)
+        calls = trace("bundled", CALLS, bundle_sweeps(calls, variants_of, target))
+
+        def kernels(dispatch: Dispatch, fixed: frozenset[Buffer]) -> Iterator[Part]:
+            for variant in chosen.get(dispatch) or variants_of(dispatch):
+                for schedule in schedules_of(dispatch, target, variant.config):
+                    trace("config", TEXT, schedule.config)
+                    workgroup = trace("tile", TILE, _GENERATORS[type(schedule)](schedule))
+                    kernel = trace("thread", THREAD, distribute(workgroup, target, fixed))
+                    yield linker.emit(kernel, workgroup, variant, dispatch)
+
+        parts = {dispatch: list(kernels(dispatch, fixed)) for dispatch, fixed in fixed_buffers(calls).items()}
         return linker.link(graph.returned(), calls, parts)

@@ -9,6 +9,7 @@ from tilewright.dtypes import DType
 from tilewright.graph.ir import REPLACE
 from tilewright.indexing.expression import ZERO, Index
 from tilewright.indexing.layout import element_of
+from tilewright.targets import Target
 from tilewright.thread import ir
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l", "ptr addrspace(1)": "l"}
@@ -19,7 +20,12 @@ _ATOMICS = {
     "maximum": ("fmaximum", "max", "umax"),
     "minimum": ("fminimum", "min", "umin"),
 }
-_ROUGH = {"rough_exp2": "ex2.approx.ftz.f32", "rough_reciprocal": "rcp.approx.ftz.f"}
+_ROUGH = {
+    "rough_exp2": "call float @llvm.nvvm.ex2.approx.ftz.f32({})",
+    "rough_reciprocal": "call float @llvm.nvvm.rcp.approx.ftz.f({})",
+    "rough_tanh": 'call float asm "tanh.approx.f32 $0, $1;", "=f,f"({})',
+}
+_PACKED = "add", "subtract", "multiply", "maximum", "minimum"
 
 # Operands are $0, $1 and so on, and attributes are in braces.
 _PTX = {
@@ -57,7 +63,18 @@ def _placeholders(start: int, count: int) -> str:
     return "{" + ", ".join(f"${start + n}" for n in range(count)) + "}"
 
 
+def _exact_bfloat16(value: Operand) -> Operand | None:
+    """A float constant is written as the bits of a double, and so may one of bfloat16 be, if none are lost."""
+    is_exact = value.text.startswith("0x") and int(value.text, 16) % 2**45 == 0
+    return value._replace(element="bfloat") if is_exact and not 0 < int(value.text, 16) >> 52 & 0x7FF < 897 else None
+
+
 class NvidiaEmitter(Emitter):
+    def __init__(self, kernel: ir.Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        self._narrow_forms: dict[Operand, Operand] = {}  # of floats that were bfloat16
+        self._packed_forms: dict[Operand, Operand] = {}  # of results, rounded to bfloat16
+
     def definition(self) -> str:
         kernel = self.kernel
         parameters = [
@@ -194,17 +211,36 @@ class NvidiaEmitter(Emitter):
         self.begin(done)
 
     def widen_bfloat16(self, value: Operand) -> Operand:
-        """As a conversion, so that LLVM does arithmetic that is rounded again on packed pairs."""
-        return self.convert("fpext", self.convert("bitcast", value, "bfloat"), "float")
+        if value.width == 1:
+            return super().widen_bfloat16(value)
+        pairs = self._words(value, 2 * value.width)
+        halves = [half for pair in pairs for half in (self.binary("shl", pair, 16), self.binary("and", pair, -(2**16)))]
+        wide = self.convert("bitcast", self.join(halves), "float")
+        self._narrow_forms[wide] = self.convert("bitcast", value, "bfloat")
+        return wide
 
     def round_to_bfloat16(self, value: Operand) -> Operand:
-        return self.convert("bitcast", self.convert("fptrunc", value, "bfloat"), "i16")
+        """In pairs, which take the conversion unit a quarter of the time that single elements do."""
+        if value in self._packed_forms:
+            return self.convert("bitcast", self._packed_forms[value], "i16")
+        elements = [self.slice(value, n, 1) for n in range(value.width)]
+        pairs = (
+            self.emit("bfloat", f"call <2 x bfloat> @llvm.nvvm.ff2bf16x2.rn({high}, {low})", 2)
+            for low, high in zip(elements[::2], elements[1::2] or elements, strict=True)
+        )
+        return self.slice(self.join([self.convert("bitcast", pair, "i16") for pair in pairs]), 0, value.width)
 
     def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
-        if name not in _ROUGH:
-            return super().arithmetic(name, dtype, operands)
-        elements = (self.slice(operands[0], n, 1) for n in range(operands[0].width))
-        return self.join([self.emit("float", f"call float @llvm.nvvm.{_ROUGH[name]}({x})") for x in elements])
+        if name in _ROUGH:
+            elements = (self.slice(operands[0], n, 1) for n in range(operands[0].width))
+            return self.join([self.emit("float", _ROUGH[name].format(x)) for x in elements])
+        result = super().arithmetic(name, dtype, operands)
+        if dtype is DType.FLOAT32 and name in _PACKED:
+            # If it is then rounded, one instruction on pairs gives the same bits. LLVM drops the form that is unused.
+            narrow = [self._narrow_forms.get(x) or _exact_bfloat16(x) for x in operands]
+            if all(narrow) and result.width > 1:
+                self._packed_forms[result] = super().arithmetic(name, dtype, list(filter(None, narrow)))
+        return result
 
     def _operand(self, operand: ir.Operand) -> Operand:
         match operand:

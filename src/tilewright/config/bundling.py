@@ -5,9 +5,10 @@ finish one before it starts the next.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tilewright.config.selection import Split, select_variants
+from tilewright.config.selection import Variant
 from tilewright.config.sweep import SweepSchedule
 from tilewright.dispatch.ir import Bundle, Call, Dispatch
 from tilewright.graph.ir import Tensor
@@ -27,11 +28,11 @@ class _Launch:
     writes: set[Tensor] = field(default_factory=set)
 
 
-def bundle_sweeps(calls: list[Call], target: Target, split: Split) -> list[Call]:
+def bundle_sweeps(calls: list[Call], variants_of: Callable[[Dispatch], list[Variant]], target: Target) -> list[Call]:
     if target.is_cpu:
         return calls
     launches: list[_Launch] = []
-    subgroups_of = functools.cache(functools.partial(_subgroups, target=target, split=split))
+    subgroups_of = functools.cache(functools.partial(_subgroups, variants_of=variants_of, target=target))
     for call in calls:
         subgroups, home = subgroups_of(call.dispatch), None
         for launch in reversed(launches[-_WINDOW:] if subgroups else []):
@@ -47,14 +48,14 @@ def bundle_sweeps(calls: list[Call], target: Target, split: Split) -> list[Call]
     return [functools.reduce(_beside, launch.calls) for launch in launches]
 
 
-def _subgroups(dispatch: Dispatch, target: Target, split: Split) -> int | None:
+def _subgroups(dispatch: Dispatch, variants_of: Callable[[Dispatch], list[Variant]], target: Target) -> int | None:
     """Of each workgroup, if it is a small sweep that takes one kernel at all sizes."""
     sizes = [(buffer.size * buffer.dtype.bytes).constant for buffer in dispatch.streamed]
     if dispatch.contraction or dispatch.chain or not trip_count(dispatch.loops).constant or None in sizes:
         return None
     if sum(filter(None, sizes)) > _MOST_BYTES:
         return None
-    variant, *others = select_variants(dispatch, target, split)
+    variant, *others = variants_of(dispatch)
     is_plain = not others and variant.config.splits == 1 and variant.config.jam == (1, 1)
     return SweepSchedule(dispatch, target, variant.config).subgroups if is_plain else None
 

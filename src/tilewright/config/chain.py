@@ -133,6 +133,12 @@ class ChainSchedule:
         return can_lag and (plan := self._registers(lags=True)).accumulators + plan.working <= plan.consumer
 
     @property
+    def pairs_tiles(self) -> bool:
+        """Beside a diagonal, a long row of tiles and a short one are as much work as any other such pair."""
+        has_several = not self.rows.extent.is_below(self.config.workgroup[0] + 1)
+        return bool(self.weights.diagonals) and has_several and not self.dispatch.split
+
+    @property
     def has_lane_copies(self) -> bool:
         return any(x.copy is None for x in (*self.staying.values(), *self.passing.values()))
 
@@ -187,8 +193,9 @@ def _width(chain: Chain, matrix: MatrixInstruction) -> int:
 
 _STEPS = 32, 64, 80, 96, 112, 128, 160, 176, 208, 256
 _SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1, 0)  # stages of each kind, best first
-_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 300, 1200, 2400
+_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 250, 1500, 2400
 _CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
+_MASK_CYCLES = 4  # more in a step that tests its elements
 _CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
 _EXPOSURE = 0.6  # and how much more of it shows without a lag
 _MOST_SHARES = 32
@@ -246,17 +253,21 @@ def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> set[i
 
 def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -> float:
     config, chain, teams = schedule.config, schedule.chain, schedule.teams
-    tiles, whole_steps = _counts(schedule, sizes)
+    (tiles, whole_steps), height, stride = _counts(schedule, sizes), config.workgroup[0], config.reduction
     steps: float = -(-whole_steps // splits)
+    masked_steps = float(schedule.keys.extent.alignment % stride != 0)
     if schedule.weights.diagonals and splits == 1:
-        steps = min(steps, (steps + 1 + config.workgroup[0] / config.reduction) / 2)
-    steps *= count_at(trip_count(chain.keys[:-1]), sizes)
+        masked_steps = (height + stride - math.gcd(height, stride)) / stride
+        steps = min(steps, (steps + masked_steps) / 2)
     depth = sum(map(schedule.depth_of, chain.products)) + len(chain.sums) * config.workgroup[1]
-    matrix = config.subgroup[0] * config.reduction * depth / schedule.matrix.products_per_cycle
-    lanes = config.reduction / 2 * _CYCLES_FOR_A_WEIGHT
+    matrix = config.subgroup[0] * stride * depth / schedule.matrix.products_per_cycle
+    lanes = stride / 2 * (max(_CYCLES_FOR_A_WEIGHT, schedule.weights.operations) + _MASK_CYCLES * masked_steps / steps)
     overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
     copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
     exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
     step = max(teams * overlapped + exposed, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
-    waves = math.ceil(tiles * splits / schedule.target.units)
-    return waves * (steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)
+    waves, passes = math.ceil(tiles * splits / schedule.target.units), count_at(trip_count(chain.keys[:-1]), sizes)
+    if schedule.pairs_tiles and splits == 1:
+        row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
+        waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)
+    return waves * (passes * steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)

@@ -138,13 +138,14 @@ class Estimate:
             return
         self.copies = [_Copy.of(operand, sizes) for operand in schedule.operands]
         self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes
-        self.result_bytes = height * width * schedule.dispatch.results[0].buffer.dtype.bytes
+        self.result_bytes = height * width * sum(x.buffer.dtype.bytes for x in schedule.dispatch.results)
         piece = schedule.result_pieces[0]
-        self.result_rows = height * width / (piece.layout.panel_width if piece else 8)
+        self.result_rows = sum(height * width / (x.layout.panel_width if x else 8) for x in schedule.result_pieces)
         self.narrow_operands = [
             x.layout.panel_width * x.value.dtype.bytes == 32 and x.minor_axis == 0 for x in schedule.operands
         ]
         self.has_box_store = bool(piece and piece.copy)
+        self.halves_panels = self.config.cluster > 1 and schedule.operands[1].minor_axis == 0 and width % 64 != 0
         self.teams = schedule.consumer_subgroups // 4
         self.instruction = schedule.matrix
         tiles_read = [x for x in scalar.loads(*schedule.dispatch.values) if x.symbols >= set(dispatch.loops)]
@@ -193,6 +194,7 @@ class Estimate:
             arithmetic, reading = arithmetic * (1 + 6 / config.subgroup[0] + 6 / config.subgroup[1]), 0
         left, right = self.copies
         copying = left.cycles(weights) / self.taps + right.cycles(weights)
+        copying *= 2 if self.halves_panels else 1  # the multicast of a narrow panel is slow
         staging = (reading + weights.staged_write * self.staged_bytes) / LINE_BYTES
 
         waves = -(-tiles // target.units)

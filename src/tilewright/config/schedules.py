@@ -35,7 +35,7 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
             for half, split in halves
             for x in schedules_of(half, target, select_variants(half, target, split)[0].config)
         ]
-    if config.splits == 1:
+    if config.splits == 1 or dispatch.split:
         return [_checked(dispatch, target, config)]
     if dispatch.chain:
         partial, *combiners = split_chain(dispatch, config.splits)

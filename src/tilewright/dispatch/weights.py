@@ -101,10 +101,19 @@ class Weights:
         return [x for x in self._largest(lambda node: node.symbols.isdisjoint(self.rows)) if x not in self.of_rows]
 
     @cached_property
+    def _for_each_element(self) -> list[Scalar]:
+        others = (*self.chain.products, *self.of_rows, *self.of_keys)
+        return list(set(scalar.walk(*self._roots)).difference(scalar.walk(*others)))
+
+    @property
     def loads_for_each_element(self) -> int:
-        others = dict.fromkeys((*self.chain.products, *self.of_rows, *self.of_keys))
-        hidden: dict[Scalar, Scalar] = {node: scalar.literal(1, node.dtype) for node in others}
-        return sum(isinstance(x, Load) for x in scalar.walk(*(scalar.replace(root, hidden) for root in self._roots)))
+        return sum(isinstance(node, Load) for node in self._for_each_element)
+
+    @property
+    def operations(self) -> int:
+        return sum(
+            isinstance(node, Apply) and node.operation not in ("abs", "bitcast") for node in self._for_each_element
+        )
 
     @cached_property
     def first_stage(self) -> Scalar:

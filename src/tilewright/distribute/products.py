@@ -23,11 +23,11 @@ class Products:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.running: list[_Group] = []
-        self._has_overlap = False  # whether the lanes have had work since the last product began
+        self._overlapped: Fragment | None = None  # the last tile that lanes have computed since a product began
 
     def commit(self, mma: tile.Mma) -> None:
         self.lane.builder.call("mma_commit")
-        self._has_overlap = False
+        self._overlapped = None
         self.running.append(_Group({x for x in (mma.accumulator, mma.left) if isinstance(x, Fragment)}))
 
     def await_for(self, statement: tile.Statement) -> None:
@@ -36,7 +36,8 @@ class Products:
         elif self.running and not isinstance(statement, tile.Drain):
             touched = {x for inner in tile.statements([statement]) for x in _fragments_of(inner)}
             self._await(max((n + 1 for n, group in enumerate(self.running) if group.fragments & touched), default=0))
-            self._has_overlap |= isinstance(statement, tile.Assign)
+            if isinstance(statement, tile.Assign) and not isinstance(statement.fragment, tile.RowFragment):
+                self._overlapped = statement.fragment if self.running else None
 
     def await_all(self) -> None:
         self._await(len(self.running))
@@ -46,8 +47,9 @@ class Products:
         if done:
             fragments = sorted({x for group in done for x in group.fragments}, key=str)
             registers = [register for x in fragments for register in self.lane.registers(x)]
-            if self._has_overlap:
-                self.lane.builder.call("hold_order")
+            if self._overlapped:
+                self.lane.builder.call("hold_order", results=self.lane.registers(self._overlapped))
+                self._overlapped = None
             self.lane.builder.call("mma_wait", results=registers, pending=len(self.running))
         for group in done:
             for action in group.then:

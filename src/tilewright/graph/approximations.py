@@ -10,10 +10,11 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Apply, Contract, Literal, Scalar, apply, select
+from tilewright.graph.scalar import Apply, Contract, Literal, Scalar, apply
 
 LOG2_E = math.log2(math.e)
-_ERFC_RANGE, _ERFC_DEGREE = 3.5, 6
+_ERFC_RANGE, _ERFC_DEGREE = 3.5, 4
+_ONE = scalar.literal(1, DType.FLOAT32)
 
 
 def roughly(root: Scalar) -> Scalar:
@@ -24,25 +25,23 @@ def _plus_one(node: Scalar, operation: str) -> Scalar | None:
     """The `x` of `operation(x) + 1`."""
     if isinstance(node, Apply) and node.operation == "add":
         for function, other in node.operands, node.operands[::-1]:
-            if (
-                isinstance(function, Apply)
-                and function.operation == operation
-                and other is scalar.literal(1, node.dtype)
-            ):
+            if isinstance(function, Apply) and function.operation == operation and other is _ONE:
                 return function.operands[0]
     return None
 
 
 def _special_functions(node: Scalar) -> Scalar:
-    if not isinstance(node, Apply) or node.dtype is not DType.FLOAT32:
-        return node
-    if x := _plus_one(node, "erf"):
-        tail = _erfc(apply("abs", x))
-        return select(x < 0, tail, 2 - tail)
-    if x := _plus_one(node, "tanh"):
+    match node:
+        case Apply("cast", DType.BFLOAT16, (Apply("tanh", DType.FLOAT32, (argument,)),)):
+            return scalar.cast(apply("rough_tanh", argument), node.dtype)
+        case Apply("multiply", DType.FLOAT32, (factor, Apply("add", _, (Apply("bitcast") as erf, one)))) if one is _ONE:
+            return apply("fma", factor, erf, factor)
+        case Apply("divide", DType.FLOAT32, (dividend, divisor)) if _plus_one(divisor, "exp"):
+            return dividend * apply("rough_reciprocal", divisor)
+    if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "erf")):
+        return _erf(x) + 1
+    if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "tanh")):
         return apply("rough_reciprocal", apply("exp", x * -2) + 1) * 2
-    if node.operation == "divide" and _plus_one(node.operands[1], "exp"):
-        return node.operands[0] * apply("rough_reciprocal", node.operands[1])
     return node
 
 
@@ -74,9 +73,14 @@ def _erfc_coefficients() -> list[float]:
     return list(map(float, np.polyfit(nodes, np.log2(values) / nodes, _ERFC_DEGREE, w=nodes * values**0.125)))
 
 
-def _erfc(x: Scalar) -> Scalar:
-    first, *others = _erfc_coefficients()
+def _erf(x: Scalar) -> Scalar:
+    """Right to 8e-5, and to 3e-4 of its distance from 1 or -1."""
+    scale = 1.0
+    if isinstance(x, Apply) and x.operation == "multiply" and isinstance(last := x.operands[1], Literal):
+        x, scale = (x.operands[0], float(last.value)) if 0.1 < last.value < 10 else (x, scale)
+    first, *others = (c * scale ** (_ERFC_DEGREE + 1 - n) for n, c in enumerate(_erfc_coefficients()))
     factor: Scalar = scalar.literal(first, x.dtype)
     for coefficient in others:
-        factor = apply("fma", factor, x, coefficient)
-    return apply("rough_exp2", factor * x)
+        factor = apply("fma", factor, apply("abs", x), coefficient)
+    magnitude = scalar.bitcast(1 - apply("rough_exp2", factor * apply("abs", x)), DType.INT32)
+    return scalar.bitcast(magnitude | apply("and", scalar.bitcast(x, DType.INT32), -(2**31)), x.dtype)

@@ -127,8 +127,7 @@ class _Generator:
     def workgroup(self) -> Workgroup:
         schedule, split = self.schedule, self.schedule.dispatch.split
         body, place = self._tile(), self.row_tile
-        if self.weights.diagonals and not split and place.extent is not ONE:
-            # A long row of tiles and a short one are always as much work as any other such pair.
+        if schedule.pairs_tiles:
             count, half, place = place.extent, variable("half", 2), variable("pair", ceil_divide(place.extent, 2))
             row_tile = Let(self.row_tile, place + (1 - half) * (count - 1 - place * 2))
             body = (Loop(half, minimum(count - place * 2, 2), (row_tile, *body)),)

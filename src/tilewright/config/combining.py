@@ -1,0 +1,60 @@
+"""Gives the combining of a split contraction to the sweep that follows it, such as a norm, and so saves a launch."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from tilewright.config.selection import Variant
+from tilewright.dispatch.formation import simplify_loops
+from tilewright.dispatch.ir import Call, Dispatch
+from tilewright.dispatch.merging import merge_calls
+from tilewright.dispatch.splitting import split_reduction
+from tilewright.graph import scalar
+from tilewright.graph.ir import Tensor
+from tilewright.graph.scalar import Reduce, Scalar
+from tilewright.indexing.expression import as_index
+from tilewright.indexing.maps import trip_count
+from tilewright.targets import Target
+
+_MOST_SHARES = 8  # they are written out one by one
+
+
+def merge_combining(
+    calls: list[Call], variants_of: Callable[[Dispatch], list[Variant]], kept: Collection[Tensor], target: Target
+) -> tuple[list[Call], dict[Dispatch, list[Variant]]]:
+    """The new calls, and the configs of the partial sums among them."""
+    users = Counter([*kept, *(tensor for call in calls for tensor in call.reads | call.writes)])
+    merged: list[Call] = []
+    chosen: dict[Dispatch, list[Variant]] = {}
+    for call in calls:
+        before = merged[-1] if merged and not call.dispatch.contraction and not call.dispatch.chain else None
+        if before and before.writes <= call.reads and (parts := _parts(before, variants_of)):
+            wanted = [tensor for tensor in before.writes if users[tensor] > 2] + list(call.writes)
+            both, *others = merge_calls([parts[1], call], wanted, target)
+            if not others:
+                chosen[parts[0].dispatch] = variants_of(before.dispatch)
+                merged[-1], call = parts[0], both
+        merged.append(call)
+    return merged, chosen
+
+
+def _parts(call: Call, variants_of: Callable[[Dispatch], list[Variant]]) -> tuple[Call, Call] | None:
+    contraction = call.dispatch.contraction
+    if not contraction or not trip_count(call.dispatch.loops).constant:
+        return None
+    config, *others = (variant.config for variant in variants_of(call.dispatch))
+    if others or not 1 < config.splits <= _MOST_SHARES or config.head or contraction.sums_over_pixels:
+        return None
+    partial, combining = split_reduction(call.dispatch, [(contraction.node, config.splits)])
+    (buffer,) = partial.written
+    sums = {buffer: Tensor(call.name, buffer.dtype, buffer.shape)}
+    combining = simplify_loops(combining.with_values(functools.partial(scalar.rewrite, rule=_written_out)))
+    return call.with_dispatch(partial, sums), call.with_dispatch(combining, sums)
+
+
+def _written_out(node: Scalar) -> Scalar:
+    if not isinstance(node, Reduce):
+        return node
+    (share,) = node.loops
+    terms = (scalar.substitute(node.operand, {share: as_index(n)}) for n in range(share.extent.offset))
+    return functools.reduce(Scalar.__add__, terms)
