@@ -1,13 +1,12 @@
 """Gives the combining of a split contraction to the sweep that follows it, such as a norm, and so saves a launch."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Collection
 
 from tilewright.config.selection import Variant
 from tilewright.dispatch.formation import simplify_loops
-from tilewright.dispatch.ir import Call, Dispatch
-from tilewright.dispatch.merging import merge_calls
+from tilewright.dispatch.ir import Call, Dispatch, count_users
+from tilewright.dispatch.joining import join
 from tilewright.dispatch.splitting import split_reduction
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
@@ -23,19 +22,25 @@ def merge_combining(
     calls: list[Call], variants_of: Callable[[Dispatch], list[Variant]], kept: Collection[Tensor], target: Target
 ) -> tuple[list[Call], dict[Dispatch, list[Variant]]]:
     """The new calls, and the configs of the partial sums among them."""
-    users = Counter([*kept, *(tensor for call in calls for tensor in call.reads | call.writes)])
+    users = count_users(calls, kept)
     merged: list[Call] = []
     chosen: dict[Dispatch, list[Variant]] = {}
     for call in calls:
-        before = merged[-1] if merged and not call.dispatch.contraction and not call.dispatch.chain else None
-        if before and before.writes <= call.reads and (parts := _parts(before, variants_of)):
-            wanted = [tensor for tensor in before.writes if users[tensor] > 2] + list(call.writes)
-            both, *others = merge_calls([parts[1], call], wanted, target)
-            if not others:
-                chosen[parts[0].dispatch] = variants_of(before.dispatch)
-                merged[-1], call = parts[0], both
+        if merged and _follows(call, merged[-1]) and (parts := _parts(merged[-1], variants_of)):
+            (partial, combining), sweep = parts, call.with_buffers_of(parts[1])
+            unwanted = frozenset(x for x in combining.dispatch.written if users[combining.arguments[x]] == 2)
+            if both := join(combining.dispatch, sweep.dispatch, unwanted, target):
+                chosen[partial.dispatch] = variants_of(merged[-1].dispatch)
+                merged[-1], call = partial, sweep.with_dispatch(both, combining.arguments)
         merged.append(call)
     return merged, chosen
+
+
+def _follows(call: Call, before: Call) -> bool:
+    """Whether it is a sweep over all that `before` stores, and neither works in place."""
+    is_sweep = not call.dispatch.contraction and not call.dispatch.chain
+    is_apart = call.writes.isdisjoint(before.reads | call.reads) and before.writes.isdisjoint(before.reads)
+    return is_sweep and is_apart and before.writes <= call.reads
 
 
 def _parts(call: Call, variants_of: Callable[[Dispatch], list[Variant]]) -> tuple[Call, Call] | None:

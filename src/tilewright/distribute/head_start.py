@@ -12,7 +12,7 @@ from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.synchronization import needs_one_lane
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load
-from tilewright.indexing.expression import as_index, minimum
+from tilewright.indexing.expression import ZERO, as_index, minimum
 from tilewright.indexing.maps import Bound
 from tilewright.runtime.overlap import FETCHING_WORKGROUPS
 from tilewright.targets import Target
