@@ -68,6 +68,10 @@ class Scope:
             results = TRANSLATORS[operation.name](call)
         except Error as error:
             raise Error(f"{call.label}: {error}") from None
+        except (LookupError, TypeError, ValueError) as error:
+            if not operation.name.startswith("@"):  # jaxlib has verified every op but these
+                raise
+            raise Error(f"{call.label}: its operands or attributes are not those that JAX writes") from error
         values = grouped([results] if isinstance(results, Tensor) else results, (x.parts for x in types.values()))
         for (number, declared), parts in zip(types.items(), values, strict=True):
             parts = tuple(x if x.dtype is declared.dtype else elementwise.cast(x, declared.dtype) for x in parts)

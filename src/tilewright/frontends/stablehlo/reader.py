@@ -132,13 +132,14 @@ class _Reader:
     def _operations(self, op: Any) -> tuple[Operation, ...]:
         name, location = op.name.removeprefix("stablehlo."), _location(op)
         operands, types = tuple(self._numbers[x] for x in op.operands), [self._type(x, location) for x in op.results]
+        is_known = op.name.startswith(("stablehlo.", "chlo.", "func."))
         attributes: dict[str, Any]
         if name in ("constant", "chlo.constant", "arith.constant"):
             name, attributes = "constant", {"value": _elements(op, types[0])}
             if attributes["value"] is None and types[0].parts:
                 self._unsupported["a constant that is not dense"][location] = None
         else:
-            attributes = {key: _attribute(op.attributes[key]) for key in op.attributes}
+            attributes = {key: _attribute(op.attributes[key]) for key in op.attributes} if is_known else {}
         if name == "composite" and attributes["name"].startswith("chlo.") and attributes["name"] in TRANSLATORS:
             name, attributes = attributes["name"], attributes.get("composite_attributes", {})
         if name in ("func.call", "composite"):

@@ -12,6 +12,7 @@ from tilewright.dtypes import Array
 from tilewright.graph import scalar
 from tilewright.graph.ir import Constant, Tensor, compute
 from tilewright.graph.ops import complexes, views
+from tilewright.graph.ops.arranging import move_axis
 from tilewright.graph.ops.complexes import Parts, compute_parts, read
 from tilewright.graph.ops.elementwise import arithmetic
 from tilewright.graph.ops.products import Pairing, contract
@@ -50,7 +51,7 @@ def _resized(x: Parts, axis: int, length: int) -> Parts:
 def _direct(x: Parts, axis: int, length: int) -> Parts:
     matrix, last = _roots(np.outer(range(length), range(length)), length, x), x[0].rank - 1
     parts = complexes.bilinear(lambda left, right: contract(left, right, Pairing([axis], [0])), x, matrix)
-    return tuple(views.transpose(part, [*range(axis), last, *range(axis, last)]) for part in parts)
+    return tuple(move_axis(part, last, axis) for part in parts)
 
 
 def _by_convolution(x: Parts, axis: int, length: int) -> Parts:
@@ -72,8 +73,7 @@ def transform(x: Parts, axis: int, length: int) -> Parts:
     columns = length // rows
     x = transform(_reshaped(x, axis, 1, rows, columns), axis, rows)
     x = transform(_times(x, _roots(np.outer(range(rows), range(columns)), length, x), axis), axis + 1, columns)
-    order = [*range(axis), axis + 1, axis, *range(axis + 2, x[0].rank)]
-    return _reshaped(tuple(views.transpose(part, order) for part in x), axis, 2, length)
+    return _reshaped(tuple(move_axis(part, axis + 1, axis) for part in x), axis, 2, length)
 
 
 def inverse(x: Parts, axis: int, length: int) -> Parts:

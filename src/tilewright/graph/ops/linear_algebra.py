@@ -9,6 +9,7 @@ from collections.abc import Callable
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import complexes, control, reductions, views
+from tilewright.graph.ops.arranging import move_axis
 from tilewright.graph.ops.complexes import Number, Parts, choose, compute_parts, divide, multiply, read
 from tilewright.graph.ops.elementwise import cast
 from tilewright.graph.ops.views import At
@@ -17,7 +18,7 @@ from tilewright.indexing.expression import Index
 
 
 def transposed(x: Parts) -> Parts:
-    return tuple(views.transpose(part, [*range(part.rank - 2), part.rank - 1, part.rank - 2]) for part in x)
+    return tuple(move_axis(part, part.rank - 1, part.rank - 2) for part in x)
 
 
 def conjugated(x: Parts) -> Parts:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tilewright.dtypes import DType
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
 from tilewright.graph.ops import convolutions, slices, views
+from tilewright.graph.ops.arranging import merge_axes, move_axis, split_axis
 from tilewright.graph.ops.contractions import sum_of_products
 from tilewright.graph.ops.elementwise import common_type
 from tilewright.graph.ops.reductions import reduce_over
@@ -50,13 +51,11 @@ def contract(left: Tensor, right: Tensor, summed: Pairing, batch: Pairing = Pair
 
 def groups_to_channels(x: Tensor, groups: int) -> Tensor:
     """[groups * batch, channels, ...] as [batch, groups * channels, ...]."""
-    batch = x.shape[0] // groups
-    moved = _swapped(views.reshape(x, [as_index(groups), batch, *x.shape[1:]]))
-    return views.reshape(moved, [batch, x.shape[1] * groups, *x.shape[2:]])
+    return merge_axes(_swapped(split_axis(x, 0, groups)), 1)
 
 
 def _swapped(x: Tensor) -> Tensor:
-    return views.transpose(x, [1, 0, *range(2, x.rank)])
+    return move_axis(x, 1, 0)
 
 
 def _is_flipped(weight: Tensor) -> bool:

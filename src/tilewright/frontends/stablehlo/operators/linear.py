@@ -8,12 +8,13 @@ from tilewright.dtypes import DType
 from tilewright.frontends.stablehlo.call import Call, translates
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import complexes, fourier, linear_algebra, products, reductions, views
+from tilewright.graph.ops.arranging import move_axis, row, with_unit_axis
 from tilewright.graph.ops.complexes import Parts
 from tilewright.graph.ops.elementwise import cast
 from tilewright.graph.ops.products import Pairing
 from tilewright.graph.ops.windows import Window
 from tilewright.graph.scalar import literal
-from tilewright.indexing.expression import ONE, ZERO, Index
+from tilewright.indexing.expression import ZERO, Index
 
 
 def windows_of(
@@ -79,10 +80,10 @@ def _batch_norm(call: Call) -> Parts:
     (x, scale, shift, *stored), features = call.tensors, call.attribute("feature_index")
     others = [axis for axis in range(x.rank) if axis != features]
     taken = [] if stored else [views.reshape(y, scale.shape) for y in reductions.variance_and_mean(x, others, 0)[::-1]]
-    (mean, variance), order = stored or taken, [features, *others]
-    lifted = views.reshape(views.transpose(x, order), [ONE, *(x.shape[axis] for axis in order)])
+    mean, variance = stored or taken
+    lifted = with_unit_axis(move_axis(x, features, 0), 0)
     result = reductions.batch_norm(lifted, scale, shift, mean, variance, call.attribute("epsilon"))
-    return views.transpose(views.reshape(result, lifted.shape[1:]), np.argsort(order).tolist()), *taken
+    return move_axis(row(result, 0), 0, features), *taken
 
 
 @translates("fft")

@@ -10,9 +10,9 @@ from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import folds, reductions, slices, sorting, updates, views
 from tilewright.graph.ops.bits import total_order
 from tilewright.graph.ops.complexes import Number, Parts
-from tilewright.graph.ops.elementwise import cast
+from tilewright.graph.ops.elementwise import cast, is_nan
 from tilewright.graph.ops.slices import Addressing
-from tilewright.graph.scalar import Scalar
+from tilewright.graph.scalar import Apply, Scalar
 from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index
 
@@ -88,8 +88,15 @@ def _first_in_order(call: Call, xs: Parts, axis: int, count: Index, is_less: _Co
 
 
 def _comparison(call: Call, values: list[Parts]) -> _Comparison:
-    is_less = call.function()
-    return lambda *sides: is_less(*(read(x) for parts in values for read in sides for x in parts))[0]
+    function = call.function()
+
+    def is_less(*sides: sorting.Reader) -> Scalar:
+        (result,) = function(*(read(x) for parts in values for read in sides for x in parts))
+        if isinstance(result, Apply) and result.operation == "less" and result.operands[0].dtype.is_float:
+            return result | (~is_nan(result.operands[0]) & is_nan(result.operands[1]))  # or it would be no order
+        return result
+
+    return is_less
 
 
 @translates("sort")
