@@ -46,8 +46,19 @@ def convolution(draw):
     weight = draw.array([filters * groups, channels, *draw.numbers(rank, 1, 3)], False).transpose(np.argsort(orders[1]))
     strides, spacings, dilations = (draw.numbers(rank, 1, draw.number(1, 3)) for _ in range(3))
     counts = (1, groups) if is_of_batch else (groups, 1)
-    settings = strides, draw.padding(rank, -1), spacings, dilations, lax.ConvDimensionNumbers(*orders), *counts
-    return lambda x, y: lax.conv_general_dilated(x, y, *settings), x, weight.astype(x.dtype)
+    padding, rest = draw.padding(rank, -1), (dilations, lax.ConvDimensionNumbers(*orders), *counts)
+
+    def function(x, weight):
+        return lax.conv_general_dilated(x, weight, strides, padding, spacings, *rest)
+
+    def reference(x, weight):
+        """Op by op, as XLA's own convolution is wrong for some negative padding."""
+        amounts = {axis: (*pair, n - 1) for axis, pair, n in zip(orders[0][2:], padding, spacings, strict=True)}
+        padded = lax.pad(x, x.dtype.type(0), [amounts.get(axis, (0, 0, 0)) for axis in range(x.ndim)])
+        return lax.conv_general_dilated(padded, weight, strides, "VALID", None, *rest)
+
+    function.reference = reference
+    return function, x, weight.astype(x.dtype)
 
 
 def product(draw):
@@ -119,7 +130,7 @@ def main():
         right = 0
         for seed in range(options.seed, options.seed + options.count):
             function, *arguments = FAMILIES[name](Draw(seed))
-            expected = jax.jit(function)(*arguments)
+            expected = getattr(function, "reference", jax.jit(function))(*arguments)
             try:
                 outcome = jax.tree.all(jax.tree.map(agrees, tilewright.jit(function)(*arguments), expected)) or "wrong"
             except Exception as error:

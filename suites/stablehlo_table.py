@@ -22,7 +22,7 @@ KINDS = {
     "regions": "Reductions, scatters and sorting",
     "control": "Control flow",
 }
-REWRITTEN = {"broadcast", "composite", "dot", "func.call", "return", "unary_einsum"}
+REWRITTEN = {"broadcast", "composite", "dot", "func.call", "return"}
 
 
 def ops_of(dialect):
@@ -38,7 +38,7 @@ def page():
     translated = {name: x.__module__.rpartition(".")[2] for name, x in TRANSLATORS.items() if "tilewright" not in name}
     rows = {kind: [name for name in translated if translated[name] == module] for module, kind in KINDS.items()}
     with mlir.make_ir_context():
-        rows["Expanded by jaxlib"] = list(filter(is_expanded, ops_of(chlo) - set(translated)))
+        rows["Expanded by jaxlib"] = list(filter(is_expanded, ops_of(chlo) - {*translated, "chlo._asin_acos_kernel"}))
     rows["Rewritten as the program is read"] = REWRITTEN
     rows["**Refused**"] = ops_of(stablehlo) - {*translated, *REWRITTEN, "custom_call"}
     lines = (f"| {kind} | {', '.join(f'`{name}`' for name in sorted(names))} |\n" for kind, names in rows.items())
