@@ -125,6 +125,17 @@ def test_frozen_parameters_are_constants_of_their_own_module(programs):  # noqa:
         check(layers[0], x, compiled=compiled[0])
 
 
+def test_a_side_effect_in_a_frozen_module(capfd):
+    def function(x):
+        torch.ops.aten._print("here")
+        return layer(x)
+
+    layer = nn.Linear(6, 5).to(DEVICE)
+    with torch.no_grad(), pytest.warns(UserWarning, match="effects"):
+        check(function, normal(3, 6), compiled=torch.compile(function, backend="tilewright", options={"freeze": True}))
+    assert capfd.readouterr().out.split() == ["here"] * 2
+
+
 def test_one_compile_serves_every_size(programs):  # noqa: F811
     def function(x, w):
         rows = (x.flatten(0, 1) @ w).softmax(-1)

@@ -67,6 +67,16 @@ def test_saved_activations_are_freed_during_the_backward_pass(monkeypatch):
     assert held[1] > held[2] > held[3] > held[4]
 
 
+def test_a_retained_graph_runs_again():
+    def function(x):
+        return (x @ x.t()).tanh().sum()
+
+    x = normal(5, 8, grad=True)
+    loss = strict(function)(x)
+    for _ in range(2):
+        assert_close(torch.autograd.grad(loss, x, retain_graph=True), torch.autograd.grad(function(x), x))
+
+
 @pytest.mark.parametrize("parts", [lambda x: x.split([4, 4], 1), lambda x: x.view(6, 2, 4).unbind(1)])
 def test_parts_of_a_tensor_are_saved_as_the_whole(parts):
     def function(x, w):

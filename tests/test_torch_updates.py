@@ -33,6 +33,11 @@ def _take_storage(x, y):
     return x + 1
 
 
+def _accumulate(total, x, factor):
+    total += x.sum()
+    return x.pow(factor)
+
+
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
@@ -42,6 +47,7 @@ def _take_storage(x, y):
         (_transpose_in_place, lambda: (normal(40, 40),)),
         (_read_the_bits, lambda: (normal(50),)),
         (_take_storage, lambda: (normal(5), normal(5))),
+        (_accumulate, lambda: (normal(dtype=torch.float64), normal(5).abs(), 1.5)),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -49,7 +55,7 @@ def test_arguments_are_updated_as_in_eager_mode(function, arguments, dynamic):
     def observe(function):
         torch.manual_seed(0)
         given = arguments()
-        return function(*given), given
+        return function(*given), [x.float() for x in given if isinstance(x, torch.Tensor)]
 
     assert_close(observe(strict(function, dynamic)), observe(function))
 

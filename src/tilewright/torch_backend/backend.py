@@ -22,6 +22,7 @@ from tilewright.torch_backend.overlap import guard_overlaps
 from tilewright.torch_backend.partition import Partition
 from tilewright.torch_backend.region import Parameters
 from tilewright.torch_backend.saving import split_joint_graph
+from tilewright.torch_backend.scalars import writes_to_scalars_kept
 
 _OPTIONS = "freeze", "strict"
 _NODES_PER_WORKER = 24
@@ -38,45 +39,56 @@ def compile_module(
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
-    strict, freeze = bool(options.get("strict")), bool(options.get("freeze"))
-    refusals: dict[str, str] = {}
-    are_written: list[bool] = []
     prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
-
-    def compile_aten(graph: GraphModule, parameters: Parameters, is_backward: bool = False) -> Any:
-        partition = Partition(graph, is_backward)
-        refusals.update(partition.refusals)
-        forward = functools.partial(partition.assemble(parameters).forward)
-        forward._boxed_call = True  # type: ignore[attr-defined]
-        return forward
-
-    def compile_forward(graph: GraphModule, may_freeze: bool) -> Any:
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        are_written.extend(x.mutates_data for x in metadata.input_info)
-        inputs = graph.graph.find_nodes(op="placeholder")
-        fixed = {inputs[n]: n for n in metadata.static_input_indices if _has_fixed_layout(example_of(inputs[n]))}
-        return compile_aten(
-            graph, Parameters(fixed, {x for x, n in fixed.items() if may_freeze and not are_written[n]})
-        )
-
+    compilers = _Compilers(freeze=bool(options.get("freeze")))
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: compile_forward(graph, may_freeze=False),
-        bw_compiler=lambda graph, _: compile_aten(graph, Parameters((), ()), is_backward=True),
-        inference_compiler=lambda graph, _: compile_forward(merge_seeds(graph), freeze),
+        fw_compiler=compilers.forward,
+        bw_compiler=lambda graph, _: compilers.compile(graph, Parameters((), ()), is_backward=True),
+        inference_compiler=compilers.inference,
         partition_fn=split_joint_graph,
         decompositions=decompositions() | foreach_decompositions() | SAMPLERS,
         keep_inference_input_mutations=True,
     )
     # The backward graph is looked at now, so that one message covers both. Its kernels wait for its first call.
-    with attention_kept_whole(module), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    settings = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with attention_kept_whole(module), writes_to_scalars_kept(module), settings:
         compiled: Callable[..., Any] = backend(module, example_inputs)
-    if refusals:
-        listing = "".join(f"\n  {name}: {reason}" for name, reason in sorted(refusals.items()))
-        if strict:
+    if compilers.refusals:
+        listing = "".join(f"\n  {name}: {reason}" for name, reason in sorted(compilers.refusals.items()))
+        if options.get("strict"):
             return _failing(f"these ops cannot be compiled; without the strict option they run in PyTorch:{listing}")
         warnings.warn(f"Tilewright cannot compile these ops, so they run in PyTorch:{listing}", stacklevel=2)
     compile_anew = functools.partial(torch.compile, backend=compile_module, options=options, fullgraph=True)
-    return guard_overlaps(module, example_inputs, are_written, compiled, compile_anew)
+    return guard_overlaps(module, example_inputs, compilers.are_written, compiled, compile_anew)
+
+
+class _Compilers:
+    """What AOTAutograd calls with its graphs. They keep what they learn of them."""
+
+    def __init__(self, freeze: bool) -> None:
+        self._freeze = freeze
+        self.refusals: dict[str, str] = {}
+        self.are_written: list[bool] = []  # for each input
+
+    def inference(self, graph: GraphModule, examples: Sequence[Any]) -> Any:
+        return self.forward(merge_seeds(graph), examples, self._freeze)
+
+    def forward(self, graph: GraphModule, _: Sequence[Any], freeze: bool = False) -> Any:
+        metadata, inputs = torch._guards.TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
+        if metadata.bw_donated_idxs:  # no kernel writes to a saved tensor, so `retain_graph` need not be refused
+            metadata.bw_donated_idxs.clear()
+        self.are_written = [x.mutates_data for x in metadata.input_info]
+        positions = () if metadata.tokens else metadata.static_input_indices  # tokens of effects shift the inputs
+        fixed = {inputs[n]: n for n in positions if _has_fixed_layout(example_of(inputs[n]))}
+        frozen = {node for node, n in fixed.items() if freeze and not self.are_written[n]}
+        return self.compile(graph, Parameters(fixed, frozen), is_backward=False)
+
+    def compile(self, graph: GraphModule, parameters: Parameters, is_backward: bool) -> Any:
+        partition = Partition(graph, is_backward)
+        self.refusals |= partition.refusals
+        function = functools.partial(partition.assemble(parameters).forward)
+        function._boxed_call = True  # type: ignore[attr-defined]
+        return function
 
 
 def _failing(message: str) -> Callable[..., Any]:
