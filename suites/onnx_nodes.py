@@ -3,6 +3,7 @@
     python suites/onnx_nodes.py [--target T] [--device sim] [--jobs N] [--every N] [--quiet] [PATTERN ...]
 
 A test is right, refused with a `tilewright.Error`, or wrong; a crash is wrong too. Any wrong one gives exit status 1.
+Two kinds cannot meet their stored values: those that draw random numbers, and the disputed ones in OTHER_REFERENCES.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
@@ -26,7 +28,42 @@ from tilewright.errors import VerificationError
 from tilewright.program import CALL_SEED
 from tilewright.simulator.memory import SimulationError
 
-RIGHT, RANDOM, REFUSED, WRONG = "right", "random", "refused", "wrong"
+RIGHT, RANDOM, DISPUTED, REFUSED, WRONG = VERDICTS = "right", "random", "disputed", "refused", "wrong"
+
+
+def _by_onnxruntime(case, inputs):
+    session = onnxruntime.InferenceSession(case.model.SerializeToString(), providers=["CPUExecutionProvider"])
+    return session.run(None, {x.name: array for x, array in zip(case.model.graph.input, inputs, strict=True)})
+
+
+def _log_softmax_step_by_step(case, inputs):
+    axis = int(re.search(r"axis_(-?\d)", case.name)[1])
+    shifted = inputs[0] - inputs[0].max(axis, keepdims=True)
+    return [shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))]
+
+
+def _exact_causal_attention(case, inputs):
+    query, key, value = (x.astype(np.float64) for x in inputs)
+    scores = query @ key.swapaxes(-1, -2) / np.sqrt(query.shape[-1])
+    weights = np.exp(scores) * np.tri(*scores.shape[-2:])
+    return [(weights / weights.sum(-1, keepdims=True) @ value).astype(inputs[0].dtype)]
+
+
+def _exact_inverse_transform(case, inputs):
+    result = np.fft.ifft(inputs[0].astype(np.float64).view(np.complex128), axis=1)
+    return [np.ascontiguousarray(result).view(np.float64).astype(np.float32)]
+
+
+# Tests whose stored values are at fault, each with another reference that must be met within the test's own tolerance.
+OTHER_REFERENCES = {
+    # The stored values count the overhang of ceil_mode as padding.
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnxruntime,
+    # They are those of LogSoftmax. Its expansion rounds the sum to 1, so no faithful evaluation of it gives them.
+    "logsoftmax_small_log_probability_.*_expanded": _log_softmax_step_by_step,
+    # Their own rounding errors are greater than the tolerance.
+    "attention_4d_causal_fp16": _exact_causal_attention,
+    "dft_inverse": _exact_inverse_transform,
+}
 
 
 @functools.cache
@@ -40,21 +77,32 @@ def _arrays(values):
     return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
 
 
-def _comparable(array):
-    """NumPy cannot compare the narrowest types within a tolerance."""
-    array = np.asarray(array)
-    return array.astype(np.float32) if array.dtype.kind not in "biu" and array.dtype.itemsize == 1 else array
+def _assert_similar(case, found, wanted, compares_values=True):
+    if wanted is None or isinstance(wanted, list | tuple):
+        assert found is None if wanted is None else len(found) == len(wanted), f"found {found}, not {wanted}"
+        for pair in zip(found or [], wanted or [], strict=True):
+            _assert_similar(case, *pair, compares_values)
+        return
+    kinds = [(np.shape(x), np.asarray(x).dtype) for x in (found, wanted)]
+    assert kinds[0] == kinds[1], f"found {kinds[0]}, not {kinds[1]}"
+    if found.dtype.kind not in "biu" and found.dtype.itemsize == 1:  # NumPy cannot compare these within a tolerance
+        found, wanted = found.astype(np.float32), wanted.astype(np.float32)
+    if compares_values:
+        Runner.assert_similar_outputs([np.asarray(wanted)], [found], case.rtol, case.atol)
 
 
 def _compare(case, model, inputs, expected):
     outputs = model(*inputs)
-    found, wanted = ([(np.shape(x), np.asarray(x).dtype) for x in side] for side in (outputs, expected))
-    assert found == wanted, f"the outputs are {found}, not {wanted}"
+    _assert_similar(case, outputs, expected, compares_values=False)
     try:
-        Runner.assert_similar_outputs(*(list(map(_comparable, x)) for x in (expected, outputs)), case.rtol, case.atol)
+        _assert_similar(case, outputs, expected)
     except AssertionError:
         if any(x.name == CALL_SEED for x in model.program.inputs):  # the stored values are one draw of NumPy's
             return RANDOM
+        for pattern, reference in OTHER_REFERENCES.items():
+            if re.search(pattern, case.name):
+                _assert_similar(case, outputs, reference(case, inputs))
+                return DISPUTED
         raise
     return RIGHT
 
@@ -90,7 +138,7 @@ def main():
             counts[verdict] += 1
             if verdict == WRONG or (verdict != RIGHT and not options.quiet):
                 print(f"{verdict:<8}{name}: {reason}", flush=True)
-    totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in (RIGHT, RANDOM, REFUSED, WRONG))
+    totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
     print(f"onnx {onnx.__version__}, {len(names)} tests: {totals} ({counts[RIGHT] / max(len(names), 1):.1%} right)")
     return int(counts[WRONG] > 0)
 

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import onnx
 
-from tilewright import devices
+from tilewright import deferral, devices
 from tilewright.config.split_tables import PARAMETER_SETS
-from tilewright.dtypes import Array, DType
+from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends import stablehlo
 from tilewright.frontends.miopen.importer import import_problem
 from tilewright.frontends.miopen.lines import is_line
 from tilewright.frontends.miopen.parser import parse_line
 from tilewright.frontends.miopen.problems import Problem
-from tilewright.frontends.onnx.importer import import_model, input_signatures, load_model
+from tilewright.frontends.onnx.importer import import_model, load_model
 from tilewright.graph.complex_graph import CodedGraph, ComplexGraph
-from tilewright.graph.control import Control, ValuesNeededError, record_controls
+from tilewright.graph.control import Control, record_controls
 from tilewright.graph.ir import Graph
-from tilewright.model import DeferredModel, Model
+from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.plan import PlannedProgram, format_plan
 from tilewright.planning import plan_program
@@ -74,29 +74,10 @@ def compile(  # noqa: A001
     resolved, device = devices.resolve(target, device)
     options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
     content = read_source(source)
+    build = functools.partial(build_model, options=options, device=device, dump=dump)
     if isinstance(content, onnx.ModelProto):
-        return _build_onnx(content, fixed, options, device, dump, {})
-    return build_model(lambda more_sizes: _import(content, {**fixed, **more_sizes}), options, device, dump)
-
-
-def _build_onnx(
-    proto: onnx.ModelProto,
-    sizes: Mapping[str, int],
-    options: Options,
-    device: str,
-    dump: str | os.PathLike[str] | None,
-    values: Mapping[str, Array],
-) -> Model:
-    try:
-        return build_model(lambda more: import_model(proto, {**sizes, **more}, values), options, device, dump)
-    except ValuesNeededError as needed:
-        waiting = Program(options.target.name, input_signatures(proto, sizes), (), (), (), (), (), {})
-        return DeferredModel(
-            waiting,
-            device,
-            needed.inputs,
-            lambda more: _build_onnx(proto, sizes, options, device, dump, {**values, **more}),
-        )
+        return deferral.Source(content, resolved.name, device, build, fixed).model()
+    return build(lambda more_sizes: _import(content, {**fixed, **more_sizes}))
 
 
 def build_model(
@@ -190,7 +171,7 @@ def import_source(content: Content, sizes: Mapping[str, int]) -> Graph:
 
 def _import(content: Content, sizes: Mapping[str, int]) -> Graph:
     if isinstance(content, onnx.ModelProto):
-        return import_model(content, sizes)
+        return import_model(content, sizes, {}, {})
     if not isinstance(content, Problem):
         return content(sizes)
     if sizes:

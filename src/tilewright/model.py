@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import secrets
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from tilewright.arithmetic import calculate
-from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.program import CALL_SEED, Program, Signature
@@ -21,7 +20,6 @@ from tilewright.runtime.control import BrokenAssumptionError
 
 _MOST_BINDINGS = 256
 _MOST_SPECIALIZATIONS = 8
-_MOST_VALUE_SETS = 32
 
 
 class Outputs(tuple[Any, ...]):
@@ -63,7 +61,6 @@ class Model:
         self._calls = itertools.count()
         self._load = load
         self._names = tuple(signature.name for signature in self.inputs)
-        self._output_names = tuple(signature.name for signature in self.outputs)
         self._binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, program))
         self._specialized = functools.lru_cache(_MOST_SPECIALIZATIONS)(
             lambda sizes, computed: specialize(dict(zip(map(str, program.sizes), sizes, strict=True)), dict(computed))
@@ -75,21 +72,21 @@ class Model:
         return self._load(self.program)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
-        values = [_as_array(*pair) for pair in zip(self._in_order(positional, named), self.inputs, strict=True)]
-        results = zip(self._run(values), self.outputs, strict=True)
-        outputs = (arrays.from_stored(y, x.outer_type) if x.outer_type else y for y, x in results)
-        return Outputs(outputs, self._output_names)
+        return self._run(list(map(as_array, self._in_order(positional, named), self.inputs)))
 
-    def _run(self, values: list[Any]) -> list[Any]:
+    def _run(self, values: list[Any]) -> Outputs:
         binding = self._binding(sizes := self.sizes_of(values))
         if not binding.applies:
             return self._for_sizes(sizes)._run(values)
         try:
-            return self._executable.run(binding, self._with_seed(values))
+            results = self._executable.run(binding, self._with_seed(values))
         except BrokenAssumptionError as broken:
             if not sizes and all(name in self._computed for name in broken.sizes):
                 raise Error(f"the model does not work with these inputs: {broken}") from None
             computed = tuple(broken.sizes.items())
+        else:
+            outputs = dict(_nested(zip(results, self.outputs, strict=True)))
+            return Outputs(outputs.values(), tuple(outputs))
         return self._for_sizes(sizes, computed)._run(values)
 
     def _with_seed(self, values: list[Any]) -> list[Any]:
@@ -151,29 +148,12 @@ class Model:
         )
 
 
-class DeferredModel(Model):
-    """The values of some inputs decide axes or a rank. Each set of them gets a model of its own when it is first met.
-
-    `outputs` and `program` are empty, as the ranks of the results are not known before.
-    """
-
-    def __init__(
-        self, program: Program, device: str, deciding: Collection[str], build: Callable[[Mapping[str, Array]], Model]
-    ) -> None:
-        self.program, self.target, self.device = program, program.target, device
-        self.inputs, self.outputs = program.inputs, ()
-        self._names, self._deciding = tuple(x.name for x in self.inputs), deciding
-        self._built = functools.lru_cache(_MOST_VALUE_SETS)(
-            lambda key: build({x.name: np.frombuffer(data, x.dtype.numpy).reshape(shape) for x, shape, data in key})
-        )
-
-    def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
-        given = self._in_order(positional, named)
-        self.sizes_of(values := [_as_array(*pair) for pair in zip(given, self.inputs, strict=True)])
-        deciding = (
-            (x, arrays.to_host(y)) for x, y in zip(self.inputs, values, strict=True) if x.name in self._deciding
-        )
-        return self._built(tuple((x, array.shape, array.tobytes()) for x, array in deciding))(*given)
+def _nested(results: Iterator[tuple[Any, Signature]]) -> Iterator[tuple[str, Any]]:
+    for y, x in results:
+        if x.outer_type == "sequence":
+            yield x.name, None if y < 0 else [next(results)[0] for _ in range(int(y))]
+        else:
+            yield x.name, arrays.from_stored(y, x.outer_type) if x.outer_type else y
 
 
 def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Error:
@@ -182,7 +162,7 @@ def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Er
     )
 
 
-def _as_array(value: Any, signature: Signature) -> Any:
+def as_array(value: Any, signature: Signature) -> Any:
     """An array must have the model's type. Python numbers take that type, if they fit it."""
     value = arrays.to_stored(value, signature.outer_type) if signature.outer_type else value
     is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")

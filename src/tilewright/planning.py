@@ -18,7 +18,7 @@ from tilewright.backends.cpu_control import control_module
 from tilewright.backends.cpu_host import pool_module
 from tilewright.dtypes import DType
 from tilewright.graph.control import Branch, Control, Loop, Read, Region
-from tilewright.graph.ir import Graph, Input, Structured, Tensor, in_order, positions
+from tilewright.graph.ir import Assembled, Graph, Input, Structured, Tensor, in_order
 from tilewright.indexing.expression import ZERO, Index, Symbol
 from tilewright.plan import PlannedProgram, Step, Steps
 from tilewright.program import Program, Signature
@@ -34,13 +34,19 @@ class _Segment:
     outputs: dict[Tensor, int] = field(default_factory=dict)
     assumptions: list[Index] = field(default_factory=list)  # those that its kernels turn out to make
 
+    @property
+    def returned(self) -> tuple[int, ...]:
+        """An output whose value is that of an input overwrites it instead."""
+        return tuple(value for value in self.outputs.values() if value not in self.inputs.values())
+
     def graph(self) -> Graph:
         stand_ins = {x: x if isinstance(x, Input) else Input(x.name, x.dtype, x.shape) for x in self.inputs}
         carrier = Input("sizes", DType.BOOL, (*self.sizes, ZERO))  # a program takes the sizes of its inputs
-        graph = Graph((*stand_ins.values(), carrier), {f"%{value}": x for x, value in self.outputs.items()})
-        bodies = {x: stand_ins[x].read(positions(x.axes)) for x in stand_ins if isinstance(x, Structured)}
-        copies = {(x.axes, bodies[x]): stand_ins[x] for x in bodies}
-        return graph.transform(lambda op: copies.get((op.axes, op.body), op), dict(bodies.items()))
+        outputs = {f"%{value}": x for x, value in self.outputs.items()}
+        overwrites = {
+            f"%{value}": x for x, value in self.inputs.items() if f"%{value}" in outputs and isinstance(x, Input)
+        }
+        return Graph((*stand_ins.values(), carrier), outputs, overwrites=overwrites).replace(stand_ins)
 
 
 @dataclass
@@ -82,7 +88,7 @@ class _Cutter:
             for y in in_order([x]):
                 is_constant = not isinstance(y, Input) and all(map(self._from_constants.__getitem__, y.operands))
                 self._from_constants[y] = is_constant
-        return self._from_constants[x] or not (isinstance(x, Input) or (isinstance(x, Structured) and not x.is_view))
+        return self._from_constants[x] or (isinstance(x, Structured) and x.is_view)
 
     def _export(self, segment: _Segment, x: Tensor) -> int:
         if x not in segment.outputs:
@@ -150,16 +156,35 @@ class _Cutter:
         first_own = self.value_count
         steps = self.controls(scope, region.controls, region.assumptions)
         values = self.compute(scope, steps, region.results)
+        if steps and isinstance(steps[-1], plan.Run):
+            self._update_in_place(self.segments[-1], targets, region.results, values)
         for stack, x, value in zip(stacks, region.results[len(targets) :], values[len(targets) :], strict=True):
             steps.append(plan.Copy(value, self.values[stack], row * _bytes_of(x), _bytes_of(x)))
         # The region's own values are dead after it, so each can be handed over once without a copy.
         outer = {value for home in scope.homes.parents.values() for value in home.outputs.values()}
         swaps: dict[int, int] = {}
         for target, x, value in zip(targets, region.results, values, strict=False):
+            if value == self.values[target]:
+                continue
             if value < first_own or value in outer or value in swaps:
                 steps.append(plan.Copy(value, value := self._new_value(), ZERO, _bytes_of(x)))
             swaps[value] = self.values[target]
         return (*steps, *itertools.starmap(plan.Swap, swaps.items()), plan.Assign(region.sizes))
+
+    def _update_in_place(
+        self, last: _Segment, state: Sequence[Input], results: list[Tensor], values: list[int]
+    ) -> None:
+        """A scatter into a loop's state then touches only what it updates."""
+        for number, (old, new) in enumerate(zip(state, results, strict=False)):
+            is_update = isinstance(new, Assembled) and new.pieces[0].tensor is old and new.shape == old.shape
+            if (
+                is_update
+                and new in last.outputs
+                and old in last.inputs
+                and old not in results
+                and results.count(new) == 1
+            ):
+                values[number] = last.outputs[new] = self.values[old]
 
     def _branch(self, scope: _Scope, steps: list[Step], branch: Branch) -> None:
         self.compute(scope, steps, [], branch.captured)
@@ -190,8 +215,7 @@ def plan_program(
     steps = cutter.controls(scope, controls, [x for x in graph.assumptions if not x.symbols.issubset(sizes)])
     results = cutter.compute(scope, steps, list(graph.outputs.values()))
     segments = tuple(
-        plan.Segment(compile_segment(x.graph()), (*x.inputs.values(), 0), tuple(x.outputs.values()))
-        for x in cutter.segments
+        plan.Segment(compile_segment(x.graph()), (*x.inputs.values(), 0), x.returned) for x in cutter.segments
     )
     for cut, segment in zip(cutter.segments, segments, strict=True):
         cut.assumptions += segment.program.assumptions

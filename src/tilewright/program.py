@@ -30,7 +30,7 @@ class Signature:
     dtype: DType
     shape: Shape
     # What callers see instead of `dtype`: "complex", whose two parts are the last axis here, or a type of ml_dtypes
-    # that is stored as uint8.
+    # that is stored as uint8. A "sequence" output counts the outputs that follow as its elements; -1 is None.
     outer_type: str = ""
 
     def __str__(self) -> str:

@@ -47,9 +47,8 @@ class Binding:
         chosen = (launch for launch in self.program.launches if all(self(x) >= 0 for x in launch.conditions))
         return [launch for launch in chosen if self(launch.kernel.workgroup_count) > 0]
 
-    def table(self, addresses: Sequence[int], workspace: int, status: int) -> list[int]:
-        """The program's table, from the addresses of its inputs, outputs and constants."""
-        return [*addresses, *(workspace + offset for offset in self.slot_offsets[:-1]), status]
+    def slot_addresses(self, workspace: int) -> list[int]:
+        return [workspace + offset for offset in self.slot_offsets[:-1]]
 
 
 class Executable(Protocol):

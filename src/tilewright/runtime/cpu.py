@@ -58,14 +58,16 @@ class CpuExecutable:
         inputs = list(map(arrays.to_host, inputs))
         outputs = binding.empty_outputs()
         workspace, base = self._take_workspace(binding.slot_offsets[-1])
-        self.run_at(binding, [*map(arrays.address_of, inputs + outputs), *self.constants], base)
+        self.run_at(
+            binding, [*map(arrays.address_of, inputs + outputs), *self.constants, *binding.slot_addresses(base)]
+        )
         self._workspaces.append((workspace, base))
         return outputs
 
-    def run_at(self, binding: Binding, addresses: list[int], workspace: int, stream: int = 0) -> None:
-        """Run on the caller's memory, unchecked. `addresses` are those of the inputs, the outputs and the constants."""
+    def run_at(self, binding: Binding, addresses: list[int], stream: int = 0) -> None:
+        """Run on the caller's memory, unchecked. `addresses` are the program's table, up to the status word."""
         status = ctypes.c_uint32()
-        table = np.array([*binding.sizes, *binding.table(addresses, workspace, ctypes.addressof(status))], np.int64)
+        table = np.array([*binding.sizes, *addresses, ctypes.addressof(status)], np.int64)
         with borrow_pool(self.threads, self._work_address, self._library) as pool:
             self._plan(arrays.address_of(table), pool)
         self.program.raise_fault(status.value)

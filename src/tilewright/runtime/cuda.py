@@ -107,9 +107,7 @@ class CudaExecutable:
     def __init__(self, program: Program) -> None:
         self.program, self.device = program, open_device()
         kernels = {kernel.name: kernel for kernel in program.kernels}
-        with ThreadPoolExecutor(
-            _MOST_LOADERS
-        ) as loaders:  # the driver compiles PTX with the interpreter's lock released
+        with ThreadPoolExecutor(_MOST_LOADERS) as loaders:  # the driver compiles without the interpreter's lock
             functions = dict(zip(kernels, loaders.map(Function, kernels.values()), strict=True))
         with self.device.current():
             self._queued_status = Status()
@@ -145,12 +143,13 @@ class CudaExecutable:
 
     def launch(self, binding: Binding, tensors: list[int], workspace: int, status: Status, stream: Any) -> None:
         with self._launching:
-            self._replay(binding).run(binding.table(tensors + self._constants, workspace, status.address), stream)
+            table = [*tensors, *self._constants, *binding.slot_addresses(workspace), status.address]
+            self._replay(binding).run(table, stream)
 
-    def run_at(self, binding: Binding, addresses: list[int], workspace: int, stream: int) -> None:
-        """Queue a run on the caller's memory, unchecked. `addresses` are those of the inputs, outputs and constants."""
+    def run_at(self, binding: Binding, addresses: list[int], stream: int) -> None:
+        """Queue a run on the caller's memory, unchecked. `addresses` are the program's table, up to the status word."""
         self.program.raise_fault(self._queued_status.take())
-        table = binding.table(addresses, workspace, self._queued_status.address)
+        table = [*addresses, self._queued_status.address]
         with self.device.current(), self._launching:
             self._replay(binding).run(table, driver.CUstream(stream))
 

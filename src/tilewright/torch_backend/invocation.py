@@ -106,7 +106,8 @@ class Invocation:
         addresses += [0] * len(self._size_carriers)
         addresses += map(torch.Tensor.data_ptr, results)
         workspace = workspace_of(self._binding.slot_offsets[-1], self._placement.memory, stream)
-        self._executable.run_at(self._binding, addresses + self._constant_addresses, workspace.data_ptr(), stream or 0)
+        addresses += self._constant_addresses + self._binding.slot_addresses(workspace.data_ptr())
+        self._executable.run_at(self._binding, addresses, stream or 0)
 
     def _simulate(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         values = self._model(*_in_storage_order(arguments, self._inputs), *self._size_carriers)

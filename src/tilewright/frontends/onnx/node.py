@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import onnx
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.values import Coded, Value, folded
+from tilewright.frontends.onnx.values import Coded, Value, elements_of, folded
 from tilewright.graph.control import ValuesNeededError
 from tilewright.graph.ir import Constant, Input, Tensor, in_order
 from tilewright.graph.ops import control, views
@@ -103,9 +103,9 @@ class Node:
         return x
 
     def scalar(self, position: int) -> Scalar:
-        """The one element of an input, worked out as far as it can be."""
+        """The one element of an input."""
         assume_equal(self[position].size, ONE, f"input {position} is {list(self[position].shape)}; it must be a scalar")
-        return known_scalars(views.reshape(self[position], []))[0]
+        return elements_of(views.reshape(self[position], []))[0]
 
     @property
     def operands(self) -> list[Tensor]:
@@ -157,25 +157,28 @@ class Node:
 
     def integers(self, name: str, position: int) -> list[int] | None:
         """A list that decides axes or a rank. Older opsets give it as an attribute, and newer ones as an input."""
-        if (x := self.optional(position)) is None:
-            return self.attributes.get(name)
+        return self.attributes.get(name) if (x := self.optional(position)) is None else self.known(x)
+
+    def known(self, x: Tensor) -> list[int]:
         if x.dtype.is_float:
-            raise Error(f"input {position} is {x.dtype}; it must hold integers")
-        known = [index_of(value) for value in known_scalars(self.of_known_length(position))]
-        if all(index and index.constant is not None for index in known):
-            return [index.offset for index in known if index]
+            raise Error(f"{x.name!r} is {x.dtype}; it must hold integers")
+        if x.size.constant is not None:
+            indices = [index_of(value) for value in known_scalars(x)]
+            if all(index and index.constant is not None for index in indices):
+                return [index.offset for index in indices if index]
         if not isinstance(x := folded(x), Constant):
-            raise self._needs_values(x)
+            raise self.needs_values(x)
         return list(map(int, x.array.reshape(-1)))
 
     def of_known_length(self, position: int) -> Tensor:
         if self[position].size.constant is None:
-            raise self._needs_values(self[position])
+            raise self.needs_values(self[position])
         return self[position]
 
-    def _needs_values(self, x: Tensor) -> Error:
+    def needs_values(self, x: Tensor) -> Error:
         sources = [source for source in in_order([x]) if isinstance(source, Input)]
-        problem = f"the values of {x.name!r} decide axes or a rank, so they must come from constants or small inputs"
+        problem = f"the values of {x.name!r} decide axes, a rank or the length of a sequence, "
+        problem += "so they must come from constants or small inputs"
         inputs = self.scope.model.inputs
         if sources and all(s in inputs and (s.size.constant or 0) <= _LONGEST_SPECIALIZED for s in sources):
             return ValuesNeededError(problem, [source.name for source in sources])

@@ -9,7 +9,7 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
-from tilewright.frontends.onnx.values import element_type
+from tilewright.frontends.onnx.values import element_type, elements_of
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
 from tilewright.graph.ops import (
@@ -22,7 +22,6 @@ from tilewright.graph.ops import (
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.ops.views import normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, apply, index_value, select
-from tilewright.graph.sizes import known_scalars
 from tilewright.indexing.expression import ONE, ZERO
 
 
@@ -84,7 +83,7 @@ def _reduce(node: Node) -> Tensor:
     reduced = {normalize_axis(axis, x.rank) for axis in axes or everything}
     result = _REDUCTIONS[node.op](x, reduced)
     if node.op == "ReduceProd" and x.dtype is DType.INT64 and result.size is ONE and x.size.is_below(_LONGEST_SHAPE):
-        result = views.full(result.shape, functools.reduce(Scalar.__mul__, known_scalars(x), index_value(ONE)))
+        result = views.full(result.shape, functools.reduce(Scalar.__mul__, elements_of(x), index_value(ONE)))
     if result.dtype is not x.dtype:
         result = cast(result, x.dtype)
     if node.attribute("keepdims", 1):

@@ -1,6 +1,7 @@
 """If, Loop and Scan."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import onnx
@@ -20,7 +21,9 @@ from tilewright.graph.ops.elementwise import cast
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, index_value
 from tilewright.graph.sizes import assume_equal
-from tilewright.indexing.expression import Index
+from tilewright.indexing.expression import Index, as_index
+
+_MOST_UNROLLED = 4096
 
 
 def _run(node: Node, graph: onnx.GraphProto, inputs: Sequence[Value], iteration: Index | None = None) -> list[Value]:
@@ -29,8 +32,12 @@ def _run(node: Node, graph: onnx.GraphProto, inputs: Sequence[Value], iteration:
     return node.scope.run(graph, {x.name: value for x, value in zip(graph.input, inputs, strict=True)}, iteration)
 
 
+def _are_tensors(values: Sequence[Value]) -> bool:
+    return all(isinstance(value, Tensor) for value in values)
+
+
 def _tensors(values: Sequence[Value]) -> list[Tensor]:
-    if not all(isinstance(value, Tensor) for value in values):
+    if not _are_tensors(values):
         raise Error("only tensors of types that kernels compute in can pass through control flow that depends on data")
     return [value for value in values if isinstance(value, Tensor)]
 
@@ -40,15 +47,20 @@ def _if(node: Node) -> Sequence[Value]:
     graphs = node.attribute("else_branch"), node.attribute("then_branch")
     if isinstance(known := scalar.cast(node.scalar(0), DType.BOOL), Literal):
         return _run(node, graphs[int(known.value)], [])
-    arms = [partial(lambda graph: _tensors(_run(node, graph, [])), graph) for graph in graphs]
+
+    def arm(graph: onnx.GraphProto) -> list[Tensor]:
+        if not _are_tensors(results := _run(node, graph, [])):
+            raise node.needs_values(node[0])
+        return _tensors(results)
+
+    arms = [partial(arm, graph) for graph in graphs]
     return control.branch(cast(node[0], DType.BOOL), arms, node.scope.captured(*graphs), node.label)
 
 
 @translates("Loop")
 def _loop(node: Node) -> Sequence[Value]:
     body, initial, proceed = node.attribute("body"), node.inputs[2:], node.optional(1)
-    count = node.size("count", 0) if node.optional(0) else None
-    if count is None and proceed is None:
+    if node.optional(0) is None and proceed is None:
         raise Error("it has neither a trip count nor a condition, so it would never end")
 
     def run(number: Index, state: Sequence[Value]) -> tuple[Tensor | None, list[Value], list[Tensor]]:
@@ -62,8 +74,23 @@ def _loop(node: Node) -> Sequence[Value]:
         going, following, stacked = run(number, state)
         return control.Iteration(_tensors(following), stacked, going)
 
+    if not _are_tensors(initial):
+        return _unrolled(node, run)
+    count = node.size("count", 0) if node.optional(0) else None
     last, stacks = control.loop(step, _tensors(initial), count, proceed, node.scope.captured(body), node.label)
     return [*last, *stacks]
+
+
+def _unrolled(node: Node, run: Callable[..., tuple[Tensor | None, list[Value], list[Tensor]]]) -> list[Value]:
+    """A sequence has a length that is fixed when compiling, so a loop that carries one is written out."""
+    count = node.known(node[0])[0] if node.optional(0) else math.inf
+    going, state, rows = node.optional(1), node.inputs[2:], list[list[Tensor]]()
+    while len(rows) < count and (going is None or node.known(going)[0]):
+        if len(rows) == _MOST_UNROLLED:
+            raise Error(f"it carries a sequence through more than {_MOST_UNROLLED} iterations; carry a tensor instead")
+        going, state, stacked = run(as_index(len(rows)), state)
+        rows.append(stacked)
+    return [*state, *(arranging.stack(group, 0) for group in zip(*rows, strict=True))]
 
 
 def _scan_over(node: Node, inputs: Sequence[Tensor], captured: Sequence[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
-from tilewright.frontends.onnx.values import folded
+from tilewright.frontends.onnx.values import elements_of, folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import (
@@ -22,7 +22,7 @@ from tilewright.graph.ops import (
 from tilewright.graph.ops.elementwise import cast, widen
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, Scalar, apply, index_value, select
-from tilewright.graph.sizes import assume_nonnegative, known_scalars
+from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, ceil_divide, maximum, minimum
 
 _TRANSFORMS = "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"
@@ -88,7 +88,7 @@ class _Axis:
 def _given(node: Node, position: int, count: int) -> list[Scalar]:
     if node.optional(position) is None or node.of_known_length(position).size is ZERO:
         return []
-    return known_scalars(folded(node.shaped(position, count)))
+    return elements_of(folded(node.shaped(position, count)))
 
 
 def _by_scale(length: Index, scale: Scalar, region: tuple[Scalar, Scalar] | None, name: str) -> _Axis:
