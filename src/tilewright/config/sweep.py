@@ -14,15 +14,16 @@ from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch, Result, buffer_of, fullest_offsets
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan, carried_with
-from tilewright.graph.scalar import Check, Load, Reduction
-from tilewright.indexing.expression import ONE, Index, Symbol, ceil_divide, round_up
+from tilewright.graph.scalar import Load, Reduction
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, round_up
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import Shape, extents, trip_count
+from tilewright.indexing.maps import Shape, extents, trip_count, typical
 from tilewright.targets import Target
 
 MOST_HELD = 32  # elements of a row that a lane keeps in registers from one pass to the next
-_STEPS_AT_ONCE = 4
+_CACHED_BYTES = 16 << 20  # so much is still in a GPU's cache when it is read again
+_EXCHANGE_BYTES = 24 << 10  # of staged memory, left for combining
 
 
 @dataclass
@@ -49,12 +50,27 @@ class Sweep:
         return next((node for node in self.reductions if isinstance(node, Scan)), None)
 
     @cached_property
+    def transposed(self) -> Load | None:
+        """An operand of an elementwise dispatch that is contiguous along another loop than the results are."""
+        loops = self.dispatch.loops
+        if self.reductions or len(loops) < 2 or any(result.combiner for result in self.dispatch.results):
+            return None
+        for load in scalar.loads(*self.dispatch.values):
+            *strides, last = map(load.map.indices[0].stride, loops)
+            if ONE in strides and last and abs(typical(last)) > 1 and load.symbols.issuperset(loops):
+                return load
+        return None
+
+    @cached_property
     def rows(self) -> Loops:
         loops = self.dispatch.loops
         if self.scan:
             return tuple(loop for loop in loops if loop is not self.scan.last)
         if self.is_ordered and self.dispatch.results[0].combiner:
             return tuple(loop for loop in loops if loop in self.dispatch.results[0].offset.symbols)
+        if self.transposed and not self.is_ordered:
+            offset = self.transposed.map.indices[0]
+            return *sorted(loops[:-1], key=lambda loop: -typical(offset.stride(loop) or ZERO)), loops[-1]
         rows = list(self.dispatch.rows)
         if len(rows) == len(loops):  # it reads far more than it writes, so its reads decide the order
             rows.sort(key=lambda loop: any(_least_stride(node, (loop,)) == 1 for node in self.reductions))
@@ -126,7 +142,8 @@ class SweepSchedule:
         return Sweep(self.dispatch, self.target.is_cpu)
 
     def run(self, loops: Loops, axis: int) -> Run:
-        return Run(loops, self.config.padding[axis])
+        """Padding to more than a vector asks for blocks: lanes then form a rectangle, as a transposition needs."""
+        return Run(loops, self.config.padding[axis], blocked=self.config.padding[axis] > self.config.thread[axis])
 
     @property
     def subgroups(self) -> int:
@@ -153,32 +170,35 @@ class SweepSchedule:
         steps, is_gpu = self.steps_of(work).constant, not self.target.is_cpu
         if is_gpu and steps and self.sweep.reads_rows_again and steps * max(self.config.thread) <= MOST_HELD:
             return steps
-        is_rolled = self.dispatch.split and self.config.jam == (1, 1)  # LLVM unrolls only loops of a known length
-        if (is_gpu and (work.results or is_rolled)) or any(len(node.children) > 1 for node in work.reductions):
-            most = _STEPS_AT_ONCE * (2 if is_gpu and max(self.config.thread) < 4 else 1)
-            return max(1, min(most, (steps or most) // self.config.splits))
+        if work.reductions or is_gpu:
+            return max(1, min(self.config.stages, (steps or self.config.stages) // self.config.splits))
         return 1
 
     @cached_property
-    def may_reach_into_padding(self) -> bool:
-        """Whether rows end within a vector, but every buffer has room for the rest of it."""
-        width, loops = max(self.config.thread), self.sweep.vector_loops
-        destinations = [result.destination for result in self.dispatch.results]
+    def stashed(self) -> tuple[Load, int] | None:
+        """A load of the first pass, and for how many turns of its loop staged memory keeps it for the later passes."""
+        sweep, at_once = self.sweep, self.steps_at_once(self.sweep.passes[0])
+        if self.target.is_cpu or not sweep.reads_rows_again or not sweep.vector_axis:
+            return None
+        first = sweep.passes[0]
+        loads = [x for x in scalar.loads(*first.reductions) if x.symbols.issuperset((*sweep.rows, *first.loops))]
+        if len(loads) != 1 or (loads[0].source.shape[0] * loads[0].dtype.bytes).is_below(_CACHED_BYTES):
+            return None
+        turn_bytes = math.prod(self.layout.shape) * at_once * loads[0].dtype.bytes
+        turns = (trip_count(first.loops).constant or 0) // (at_once * self.config.reduction)
+        kept = min(turns, (self.target.staging_bytes - _EXCHANGE_BYTES) // turn_bytes)
+        return (loads[0], kept) if turns > 1 and kept else None
 
-        def has_room(access: Load, loop: Symbol) -> bool:
-            size, others = buffer_of(access).size, access.map.indices[0].variables - {loop}
-            is_alone = access not in destinations or size is trip_count(others) * round_up(loop.extent, width)
-            is_plain = not access.map.bounds and not access.lookups
-            return is_plain and is_alone and is_aligned(access, loop, width) and size.alignment % width == 0
-
-        checks = (node for node in scalar.walk(*self.dispatch.values) if isinstance(node, Check))
-        return (
-            self.config.padding[self.sweep.vector_axis] == width
-            and any(loop.extent.alignment % width for loop in loops)
-            and all(has_room(*access) for access in self.sweep.vector_accesses)
-            and all(loops.isdisjoint(check.symbols) for check in checks)
-            and not any(result.combiner for result in self.dispatch.results)
+    def has_room(self, access: Load) -> bool:
+        """Whether it may run on to the end of the vector in which its row ends."""
+        width, (loop, *_) = max(self.config.thread), (*(access.symbols & self.sweep.vector_loops), None)
+        if loop is None or access.map.bounds or access.lookups or not is_aligned(access, loop, width):
+            return False
+        size, others = buffer_of(access).size, access.map.indices[0].variables - {loop}
+        is_alone = access.source not in self.dispatch.written or size is trip_count(others) * round_up(
+            loop.extent, width
         )
+        return is_alone and size.alignment % width == 0 and self.config.padding[self.sweep.vector_axis] % width == 0
 
     def problem(self) -> str | None:
         config = self.config

@@ -17,7 +17,10 @@ from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import count_at, flat_position, trip_count
 from tilewright.targets import Target
 
-_LONGEST_JAM = 8
+_LONGEST_JAM, _STEPS_AT_ONCE = 8, 4
+_TRANSPOSED_RUN = (
+    32  # results that neighbouring lanes store in a row; the next lanes take the next elements that they load
+)
 _GPU_THREADS, _MOST_GPU_THREADS = 256, 512
 _GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
 _LEAST_SPLIT, _LEAST_SHARE = 32, 8  # steps of a reduction that repay a second launch, and of each share then
@@ -49,9 +52,14 @@ def choose_sweep_config(
         wanted_splits = min(4 * target.units // row_vectors, length * thread[0] // (4 * _CPU_ELEMENTS))
     else:
         spare = target.units * _GPU_THREADS_PER_UNIT / row_vectors  # threads that each row could keep busy
+        threads = _GPU_THREADS
         if sweep.vector_axis:
-            busy = max(target.lanes, _power_of_two(min(spare, column_vectors / 2)))
-            across = max(min(_power_of_two(column_vectors), _GPU_THREADS, busy), _threads_to_hold(sweep, length))
+            # One subgroup needs no barrier, so a row that it can hold gets no more.
+            holding = _threads_to_hold(sweep, length)
+            busy = 1 if 0 < holding <= target.lanes else _power_of_two(min(spare, column_vectors / 2))
+            across = max(min(_power_of_two(column_vectors), _GPU_THREADS, max(target.lanes, busy)), holding)
+            if holding:  # a few rows should still spread over all units
+                threads = max(target.lanes, min(threads, _power_of_two(row_vectors * across / target.units)))
             lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
         else:
             # Neighbouring lanes take a line of the cache, or if there is too little work for that, a sector.
@@ -61,11 +69,22 @@ def choose_sweep_config(
             down = min(target.lanes, _GPU_THREADS // across)
             lanes = down, target.lanes // down
         subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
-        workgroup = max(1, _GPU_THREADS // across) * thread[0], across * thread[1]
+        workgroup = max(1, threads // across) * thread[0], across * thread[1]
         wanted_splits = min(int(spare / across), column_vectors * jam[1] // across // _LEAST_SHARE)
         wanted_splits *= column_vectors * jam[1] >= across * _LEAST_SPLIT
     splits = splits or max(least_splits, wanted_splits)
-    return LoweringConfig(workgroup, workgroup[1], subgroup, thread, (*padded, 1), jam=jam, splits=splits)
+    stages = _steps_at_once(sweep, target, width, workgroup[1] // thread[1], splits) if jam == (1, 1) else 1
+    return LoweringConfig(
+        workgroup, workgroup[1], subgroup, thread, (*padded, 1), jam=jam, stages=stages, splits=splits
+    )
+
+
+def _steps_at_once(sweep: Sweep, target: Target, width: int, threads: int, splits: int) -> int:
+    """LLVM unrolls only loops of a known length, and moves no load above a store."""
+    carries_several = any(len(node.children) > 1 for node in sweep.reductions)
+    if target.is_cpu or not (carries_several or splits > 1 or sweep.columns):
+        return _STEPS_AT_ONCE if carries_several else 1
+    return _STEPS_AT_ONCE * (2 if width < 4 or threads == _MOST_GPU_THREADS else 1)
 
 
 def _power_of_two(least: float) -> int:
@@ -84,7 +103,7 @@ def _jam_factors(dispatch: Dispatch) -> Pair:
 def _threads_to_hold(sweep: Sweep, length: int) -> int:
     """Enough for a row that is read again to stay in registers, or else so many that few rows share the cache."""
     if not sweep.reads_rows_again:
-        return 1
+        return 0
     operands = {load.source for load in scalar.loads(*sweep.reductions) if load.symbols > set(sweep.rows)}
     return min(_MOST_GPU_THREADS, _power_of_two(length / min(MOST_HELD, _HELD_REGISTERS / (len(operands) + 1))))
 
@@ -119,7 +138,9 @@ def _vector(sweep: Sweep, target: Target, jam: Pair) -> Pair:
     width = width if jam[0] <= 2 else min(width, target.float_vector)  # registers are short
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
         width //= 2
-    return width, width
+    return width, _TRANSPOSED_RUN if sweep.transposed and not target.is_cpu and (
+        inner or math.inf
+    ) > _TRANSPOSED_RUN else width
 
 
 def _has_aligned_streams(sweep: Sweep, width: int) -> bool:

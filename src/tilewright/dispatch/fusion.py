@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.dispatch.chain import products_in
+from tilewright.dispatch.one_hot import pick_one_hot
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
@@ -89,7 +90,8 @@ def fuse(graph: Graph, target: Target) -> Graph:
             takers = [groups.setdefault(op, _Group(op, op.body))]
         for operand in op.operands:
             readers[operand].update(dict.fromkeys(takers))
-    return graph.transform(lambda op: op, {root: group.body for root, group in groups.items()})
+    bodies: dict[Tensor, Scalar] = {root: scalar.rewrite(x.body, pick_one_hot) for root, x in groups.items()}
+    return graph.transform(lambda op: op, bodies)
 
 
 def _efforts(ops: list[Structured], stored: set[Tensor]) -> dict[Tensor, _Effort]:
@@ -129,14 +131,7 @@ def _is_worth_repeating(op: Structured, effort: _Effort, groups: list[_Group]) -
 
 
 def _element(op: Structured, load: Load) -> Scalar:
-    """A gather's lookups move to the loads that use them."""
-
-    def looked_up(node: Scalar) -> Scalar:
-        if not isinstance(node, Load):
-            return node
-        return Load(node.source, node.map, (*node.lookups, *(x for x in load.lookups if x[0] in node.map.symbols)))
-
-    return scalar.rewrite(op.element(load.map), looked_up) if load.lookups else op.element(load.map)
+    return scalar.with_lookups(op.element(load.map), load.lookups)
 
 
 def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:

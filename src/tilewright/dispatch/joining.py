@@ -147,12 +147,11 @@ def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:
     if not nodes or _is_rigid(first):
         return bool(dispatch.contraction) == bool(first.contraction)
     length, columns = max(typical(trip_count(node.loops)) for node in nodes), [x for x in loops if x not in rows]
-    if columns:
-        is_contiguous = loops[-1] is columns[-1]
-        if is_contiguous and length > SHORT_COLUMN and loops[-1].extent.is_below(_SHORTEST_RUN):
+    is_contiguous = any(x.stride(node.loops[-1]) is ONE for node in nodes for x in fullest_offsets(node))
+    if columns and length > SHORT_COLUMN:  # the results and the reductions must agree on the axis of their vectors
+        is_short = any(x.extent.is_below(_SHORTEST_RUN) for x in (loops[-1], *(node.loops[-1] for node in nodes)))
+        if (loops[-1] is columns[-1]) != is_contiguous or (is_contiguous and is_short):
             return False
-    else:
-        is_contiguous = any(x.stride(node.loops[-1]) is ONE for node in nodes for x in fullest_offsets(node))
     if can_split(dispatch):
         return True
     # One workgroup must now take a whole row.

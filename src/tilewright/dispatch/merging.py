@@ -13,7 +13,7 @@ from tilewright.graph.ir import Graph
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
 
-_WINDOW = 48
+_WINDOW, _OUTPUT_WINDOW, _MOST_TRIES = 48, 512, 8
 _TINY = 4096  # iterations
 
 Affinity = Callable[[Call, Call], int]  # 0 for calls that should stay apart
@@ -38,7 +38,8 @@ def _both_tiny(first: Call, second: Call) -> int:
 class _Merger:
     def __init__(self, calls: list[Call], graph: Graph, target: Target, affinity: Affinity) -> None:
         self.calls, self.target, self.affinity = calls, target, affinity
-        self.users = count_users(calls, graph.outputs.values())
+        self.outputs = set(graph.outputs.values())
+        self.users = count_users(calls, self.outputs)
         self.overwritten = {graph.outputs[name]: tensor for name, tensor in graph.overwrites.items()}
         self.done: list[Call] = []
 
@@ -53,8 +54,11 @@ class _Merger:
     def _merge_backwards(self, position: int) -> int | None:
         """Where the call has ended up, if it has joined an earlier one."""
         second = self.done[position]
-        affinities = {x: self.affinity(self.done[x], second) for x in range(max(0, position - _WINDOW), position)}
-        for start in sorted(filter(affinities.get, affinities), key=lambda x: (-affinities[x], -x)):
+        # An output has its memory from the start, so computing it early costs nothing.
+        is_last_step = second.writes <= self.outputs and not second.dispatch.contraction
+        earliest = max(0, position - (_OUTPUT_WINDOW if is_last_step else _WINDOW))
+        affinities = {x: self.affinity(self.done[x], second) for x in range(earliest, position)}
+        for start in sorted(filter(affinities.get, affinities), key=lambda x: (-affinities[x], -x))[:_MOST_TRIES]:
             first, between = self.done[start], self.done[start + 1 : position]
             before = _needed_by(second, between)
             if not any(call.reads & first.writes for call in before) and (both := self._joined(first, second)):

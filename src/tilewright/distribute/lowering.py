@@ -49,7 +49,7 @@ def _is_global_store(statement: tile.Statement | None, layout: Layout | None = N
 
 def _is_straight(statement: tile.Statement) -> bool:
     """Whether it may share values with its neighbours."""
-    return isinstance(statement, tile.Assign | tile.Combine) or _is_global_store(statement)
+    return isinstance(statement, tile.Assign | tile.Combine | tile.Store)
 
 
 def _issue_loads(evaluate: Evaluator, statements: Iterable[tile.Statement]) -> None:
@@ -203,7 +203,7 @@ class _Distributor:
                         emit_stores(shared, stores)
                         stores = []
                     if not _is_global_store(statement):
-                        shared = Evaluator(self.lane)
+                        shared.forget(statement.buffer)
                 case tile.BulkLoad():
                     self._bulk_load(statement)
                 case tile.StagedStore():

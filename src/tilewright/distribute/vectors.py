@@ -102,12 +102,13 @@ class Evaluator:
             self._results[key] = self._emit(node, point)
         return self._results[key]
 
-    def forget(self, *written: Fragment) -> None:
+    def forget(self, *written: Fragment | Buffer) -> None:
         """Drop what was computed from their old values. Operands come before their users."""
         stale: set[object] = set(written)
         for key in list(self._results):
-            if key[0] in stale or not stale.isdisjoint(key[0].children):
-                stale.add(key[0])
+            node = key[0]
+            if not stale.isdisjoint((node, *node.children)) or (isinstance(node, scalar.Load) and node.source in stale):
+                stale.add(node)
                 del self._results[key]
 
     def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point], with_lookups: bool = True) -> None:

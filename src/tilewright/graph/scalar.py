@@ -402,6 +402,17 @@ def substitute(root: Scalar, values: Substitution) -> Scalar:
     return visit(root)
 
 
+def with_lookups(root: Scalar, lookups: tuple[tuple[Symbol, Scalar], ...]) -> Scalar:
+    """Each load that uses one of the variables binds it."""
+
+    def rule(node: Scalar) -> Scalar:
+        if not isinstance(node, Load):
+            return node
+        return Load(node.source, node.map, (*node.lookups, *(x for x in lookups if x[0] in node.map.symbols)))
+
+    return rewrite(root, rule) if lookups else root
+
+
 def restrict(root: Scalar, bounds: Bounds) -> Scalar:
     """`root` where the bounds hold. Elsewhere its value is arbitrary, but it reads and reports nothing."""
 

@@ -7,16 +7,19 @@
             combine the columns
 
 Where the steps are few they are written out. The passes then name the same loads, so the row is read only once.
+A GPU keeps as much of a longer row as it can in staged memory.
 """
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tilewright.buffers import Buffer, Space
 from tilewright.config.schedules import BundleSchedule
 from tilewright.config.sweep import Pass, SweepSchedule
-from tilewright.dispatch.ir import Result
+from tilewright.dispatch.ir import Result, read
 from tilewright.graph import scalar
 from tilewright.graph.approximations import roughly
 from tilewright.graph.combiners import State, combine, empty_state
@@ -25,7 +28,7 @@ from tilewright.graph.ir import REPLACE
 from tilewright.graph.scalar import Apply, Check, Literal, Load, Reduction, Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, round_up, variable
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import Bound, Bounds
+from tilewright.indexing.maps import Bound, Bounds, flat_position, trip_count
 from tilewright.tile import grid
 from tilewright.tile.ir import Assign, Block, Combine, Fragment, Let, Loop, Role, Statement, Store, When, Workgroup
 
@@ -51,33 +54,51 @@ def tile_bundle(schedule: BundleSchedule) -> Workgroup:
 
 
 class _Step(NamedTuple):
+    schedule: SweepSchedule
     values: dict[Symbol, Index]
-    reach: list[tuple[Loops, Bounds]]  # of accesses along the rows and the columns; they may run on into padding
-    is_column: Bounds
+    bounds: list[tuple[Loops, Bounds]]  # of the rows, and of the columns
+    padded: list[tuple[Loops, Bounds]]  # the same, to the end of the last vector
 
-    @property
-    def bounds(self) -> Bounds:
-        return tuple(bound for _, bounds in self.reach for bound in bounds)
+    def limits(self, access: Load) -> list[tuple[Loops, Bounds]]:
+        return self.padded if self.schedule.has_room(access) else self.bounds
 
     def placed(self, root: Scalar) -> Scalar:
         """A load gets only the bounds of the loops that it uses, so that steps can share it."""
 
         def rule(node: Scalar) -> Scalar:
             if isinstance(node, Load):
-                needed = (bounds for loops, bounds in self.reach if not node.symbols.isdisjoint(loops))
-                return Load(node.source, node.map.restrict(sum(needed, ())), node.lookups)
-            return (
-                scalar.check(node.condition, node.message, node.bounds + self.bounds)
-                if isinstance(node, Check)
-                else node
-            )
+                needed = (
+                    x for loops, bounds in self.limits(node) if not node.symbols.isdisjoint(loops) for x in bounds
+                )
+                return Load(node.source, node.map.restrict(needed), node.lookups)
+            if isinstance(node, Check):
+                return scalar.check(node.condition, node.message, (*node.bounds, *self.bounds[0][1], *self.is_column))
+            return node
 
         return scalar.substitute(scalar.rewrite(root, rule), self.values)
+
+    @property
+    def is_column(self) -> Bounds:
+        return self.bounds[1][1]
 
     def masked(self, term: Scalar, fill: Literal) -> Scalar:
         load = scalar.without_casts(term)
         is_zero_outside = isinstance(load, Load) and set(self.is_column) <= set(load.map.bounds)
         return term if is_zero_outside and fill.value == 0 else scalar.select(scalar.within(self.is_column), term, fill)
+
+
+class _Stretch(NamedTuple):
+    """A loop along some of the columns."""
+
+    first_step: int
+    turn: Symbol
+    steps_in_a_turn: int
+    is_stashed: bool = False
+
+    @property
+    def numbers(self) -> list[Index]:
+        start = self.turn % self.turn.extent * self.steps_in_a_turn + self.first_step
+        return [start + step for step in range(self.steps_in_a_turn)]
 
 
 class _Generator:
@@ -90,6 +111,8 @@ class _Generator:
         if self.turns > 1:
             self.block = variable("row_block", ceil_divide(self.rows.extent, self.layout.shape[0]))
         self.known: dict[Scalar, Scalar] = {}  # the reductions that earlier passes have finished
+        self.stash: dict[Scalar, Scalar] = {}  # where staged memory has what the first pass loaded
+        self.staged: tuple[Buffer, ...] = ()
 
     def workgroup(self) -> Workgroup:
         dispatch, group, passes = self.dispatch, self.group, self.schedule.sweep.passes
@@ -104,22 +127,22 @@ class _Generator:
         # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
         occupancy = None if self.config.jam == (1, 1) else 2
         extents = self.rows.extent, *(self.schedule.run(x.loops, 1).extent for x in passes)
-        return Workgroup(dispatch.parameters, number, (role,), occupancy=occupancy, extents=extents)
+        return Workgroup(dispatch.parameters, number, (role,), self.staged, occupancy=occupancy, extents=extents)
 
     def _step(self, loops: Loops, number: Index) -> _Step:
         runs = self.rows, self.schedule.run(loops, 1)
         firsts, tile = (self.block, number), zip(self.layout.shape, self.layout.coordinates, strict=True)
         places = [first * length + at % length for first, (length, at) in zip(firsts, tile, strict=True)]
         values = runs[0].values(places[0]) | runs[1].values(places[1])
-        bounds = [run.bounds(place) for run, place in zip(runs, places, strict=True)]
-        reach, axis = list(bounds), self.schedule.sweep.vector_axis
-        if self.schedule.may_reach_into_padding and (run := runs[axis]).loops:
+        bounds = [(run.loops, run.bounds(place)) for run, place in zip(runs, places, strict=True)]
+        padded, axis = list(bounds), self.schedule.sweep.vector_axis
+        if (run := runs[axis]).loops:
             whole = variable("whole", round_up(run.inner_extent, self.config.thread[axis]))
-            reach[axis] = Run((*run.loops[:-1], whole)).bounds(places[axis])
-        return _Step(values, [(run.loops, x) for run, x in zip(runs, reach, strict=True)], bounds[1])
+            padded[axis] = run.loops, dataclasses.replace(run, loops=(*run.loops[:-1], whole)).bounds(places[axis])
+        return _Step(self.schedule, values, bounds, padded)
 
     def _placed(self, value: Scalar, step: _Step) -> Scalar:
-        return step.placed(scalar.replace(value, self.known))
+        return scalar.replace(step.placed(scalar.replace(value, self.known)), self.stash)
 
     def _cheapened(self, value: Scalar) -> Scalar:
         return roughly(value) if self.schedule.is_rough else value
@@ -131,31 +154,58 @@ class _Generator:
             totals[node] = tuple(self._fragment(f"total{first + n}", node) for n in range(len(node.children)))
             yield from map(Assign, totals[node], empty_state(node.combiner, node.dtype))
 
-        at_once = self.schedule.steps_at_once(work)
-        turn = variable("step", ceil_divide(self.schedule.steps_of(work), at_once))
+        is_first = work is self.schedule.sweep.passes[0]
         # A second reading starts at the end, which the cache is likeliest to have kept.
-        backwards = self.known and not totals and not self.schedule.target.is_cpu
-        numbers = [(turn.extent - 1 - turn if backwards else turn) % turn.extent * at_once + n for n in range(at_once)]
-        body = [statement for node in totals for statement in self._update(node, totals[node], numbers)]
-        body += (self._store(x, self._step(work.loops, number)) for number in numbers for x in work.results)
-        is_shared = bool(
-            work.loops
-        )  # a split gives each share some of the columns, and a result of its own for the row
-        yield from self._repeated(turn, tuple(body), self.dispatch.split if is_shared else None, at_once)
+        for stretch in self._stretches(work)[:: 1 if is_first else -1]:
+            numbers = stretch.numbers
+            body = [statement for node in totals for statement in self._update(node, totals[node], numbers)]
+            body += (self._store(x, self._step(work.loops, number)) for number in numbers for x in work.results)
+            if is_first and stretch.is_stashed:
+                body += self._stashing(work, numbers)
+            yield from self._repeated(stretch.turn, tuple(body), self.dispatch.split if work.loops else None)
 
         for node, state in totals.items():
             yield Combine(state, node.combiner)
             self.known.update(zip(carried_with(node), state, strict=True))
 
+    def _stretches(self, work: Pass) -> list[_Stretch]:
+        """A long row on a GPU has a loop for what is stashed, one for its other whole turns, and then the rest."""
+        steps, at_once, config = self.schedule.steps_of(work), self.schedule.steps_at_once(work), self.config
+        whole = (self.schedule.run(work.loops, 1).extent.constant or 0) // (at_once * config.reduction)
+        if whole < 2 or at_once == 1 or self.dispatch.split or self.schedule.target.is_cpu:
+            return [_Stretch(0, variable("step", ceil_divide(steps, at_once)), at_once)]
+        kept = min(whole, self.schedule.stashed[1]) if self.schedule.stashed else 0
+        parts = (0, kept, at_once), (kept, whole - kept, at_once), (whole, 1, steps.offset - whole * at_once)
+        return [
+            _Stretch(first * at_once, variable("step", turns), count, is_stashed=number == 0)
+            for number, (first, turns, count) in enumerate(parts)
+            if turns * count
+        ]
+
+    def _stashing(self, work: Pass, numbers: list[Index]) -> Iterator[Store]:
+        """Each lane reads back only what it has stored itself."""
+        assert self.schedule.stashed
+        (load, turns), tile = self.schedule.stashed, self.layout.coordinates
+        size = trip_count(tile)
+        self.staged = (buffer := Buffer("stash", load.dtype, size * turns * len(numbers), Space.STAGED),)
+        for number in numbers:
+            value, offset = self._step(work.loops, number).placed(load), number * size + flat_position(tile)
+            self.stash[value] = read(buffer, offset)
+            yield Store(self.layout, buffer, offset, (), value)
+
     def _fragment(self, name: str, like: Scalar) -> Fragment:
         return Fragment(name, like.dtype, self.layout)
 
-    def _repeated(self, turn: Symbol, body: Block, split: Symbol | None = None, at_once: int = 1) -> Block:
+    def _repeated(self, turn: Symbol, body: Block, split: Symbol | None = None) -> Block:
         if turn.extent is ONE and not split:
             return body
-        start, stop = grid.share_of(turn.extent, split)
-        unroll = min(_UNROLL // self.config.jam[0] // self.config.jam[1] or 1, (stop - start).constant or _UNROLL // 2)
-        return (Loop(turn, stop, body, start, unroll=1 if self.schedule.target.is_cpu or at_once > 1 else unroll),)
+        if self.schedule.target.is_cpu:
+            start, stop = grid.share_of(turn.extent, split)
+            return (Loop(turn, stop, body, start),)
+        unroll = min(_UNROLL // math.prod(self.config.jam) or 1, turn.extent.constant or _UNROLL // 2)
+        if split:  # shares that advance together walk through memory as one stream
+            return (Loop(turn, turn.extent, body, split, split.extent),)
+        return (Loop(turn, turn.extent, body, unroll=unroll if self.config.stages == 1 else 1),)
 
     def _update(self, node: Reduction, state: tuple[Fragment, ...], numbers: list[Index]) -> Iterator[Statement]:
         steps, empty = [self._step(node.loops, number) for number in numbers], empty_state(node.combiner, node.dtype)
@@ -167,7 +217,7 @@ class _Generator:
             yield Assign(state[0], self._cheapened(total))
             return
         states: list[State] = [tuple(map(step.masked, term, empty)) for step, term in zip(steps, terms, strict=True)]
-        values = tuple(map(self._cheapened, combine(node.combiner, [state, *states])))
+        values = tuple(map(self._cheapened, combine(node.combiner, [state, *states], not self.schedule.target.is_cpu)))
         if len(state) > 1:  # each new value needs all the old ones
             following = tuple(self._fragment(f"next_{fragment}", fragment) for fragment in state)
             yield from map(Assign, following, values)
@@ -176,7 +226,8 @@ class _Generator:
 
     def _store(self, result: Result, step: _Step) -> Store:
         x = result.transformed(lambda node: self._placed(node, step))
-        x = dataclasses.replace(x, bounds=x.destination.map.restrict(step.bounds).bounds)
+        every = (bound for _, bounds in step.limits(result.destination) for bound in bounds)
+        x = dataclasses.replace(x, bounds=x.destination.map.restrict(every).bounds)
         if self.schedule.target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
             x = Result.at(x.destination, scalar.apply(x.combiner, x.destination, x.value), REPLACE)
         return Store(self.layout, x.buffer, x.offset, x.bounds, self._cheapened(x.value), x.lookups, x.combiner)

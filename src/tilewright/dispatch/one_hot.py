@@ -1,0 +1,27 @@
+"""A sum that a comparison with its own loop leaves one term of, as in a loss and its gradient, is a gather.
+
+reduce(add, k: select(k == label[i], f(i, k), 0))    ->    select(0 <= label[i] < n, f(i, label[i]), 0)
+"""
+
+from tilewright.graph import scalar
+from tilewright.graph.scalar import Apply, Check, IndexValue, Literal, Reduce, Scalar, select
+from tilewright.indexing.expression import ZERO, variable
+from tilewright.indexing.maps import Bound
+
+
+def pick_one_hot(node: Scalar) -> Scalar:
+    match node:
+        case Reduce("add", (loop,), Apply("select", _, (Apply("equal", _, sides), term, Literal() as zero))) if (
+            zero.value == 0 and IndexValue(loop) in sides
+        ):
+            label = sides[sides[0] is IndexValue(loop)]
+            if loop in label.symbols or any(isinstance(x, Check) and loop in x.symbols for x in scalar.walk(term)):
+                return node
+            is_inside, found = (
+                ~(label < 0) & (label < scalar.index_value(loop.extent)),
+                variable(f"{loop}_found", loop.extent),
+            )
+            term = scalar.restrict(scalar.substitute(term, {loop: found}), (Bound(ZERO, loop.extent),))
+            term = scalar.with_lookups(term, ((found, select(is_inside, label, 0)),))
+            return node if found in term.symbols else select(is_inside, term + 0, 0)
+    return node
