@@ -8,11 +8,13 @@ from graphs import check, compiled, graph_of
 from ml_dtypes import bfloat16
 from support import assert_all_close, integers, normal
 
+from tilewright.config import sweep
 from tilewright.dtypes import DType
 from tilewright.graph.interpreter import interpret
+from tilewright.graph.ir import compute
 from tilewright.graph.ops import contractions, reductions, scans, scatters, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, relu, sigmoid
-from tilewright.graph.scalar import Scalar, literal
+from tilewright.graph.scalar import Scalar, index_value, literal, select
 from tilewright.indexing.expression import ONE, ZERO, as_index
 from tilewright.runtime.arrays import aligned_copy
 from tilewright.thread import ir as thread
@@ -131,6 +133,38 @@ def test_a_loss_stores_neither_its_logarithms_nor_its_one_hot_gradient(where):
 
     program = check(where, function, normal(16, 5000), integers(0, 5000, 16, 1)).program
     assert sum(size.constant for size in program.slot_bytes) < 1000
+
+
+def test_a_long_row_is_read_from_memory_once(monkeypatch):
+    monkeypatch.setattr(sweep, "_CACHED_BYTES", 0)
+    model = check(SIMULATOR, lambda x: reductions.softmax(x, [1]), normal(2, 40_003, dtype=bfloat16))
+    assert model.program.kernels[0].staged_bytes > 2 * 36_000
+
+
+@pytest.mark.parametrize("shape", [(2, 72, 40), (3, 33, 35)])
+def test_a_transposition_by_rectangles(where, shape):
+    check(where, lambda x, y: add(views.transpose(x, [0, 2, 1]), y), normal(*shape), normal(shape[2], 1))
+
+
+def test_a_sum_over_a_one_hot_row_is_a_gather(where):
+    def function(x, labels):
+        def picked(at):
+            return select(index_value(at[1]).equals(labels.read(at[:1])), x.read(at) * 2, 0)
+
+        return total(compute(x.shape, picked), 1)
+
+    model = check(where, function, normal(5, 100_000), np.array([0, 99_999, -1, 100_000, 7]), split=3)
+    assert len(model.program.launches) == 1
+
+
+def test_a_row_may_end_within_a_vector(where):
+    """The product's rows are padded on a GPU, and those of the input and the output are not."""
+
+    def function(x, y, z):
+        weights = reductions.softmax(add(contractions.matmul(x, y), z), [0])
+        return [contractions.matmul(multiply(weights, z), views.transpose(y, [1, 0])), total(weights, 1)]
+
+    check(where, function, normal(80, 16), normal(16, 301), normal(80, 301), tolerance=1e-4)
 
 
 def _overwriting(where, function, arrays, pairs, **options):

@@ -191,14 +191,16 @@ class SweepSchedule:
 
     def has_room(self, access: Load) -> bool:
         """Whether it may run on to the end of the vector in which its row ends."""
-        width, (loop, *_) = max(self.config.thread), (*(access.symbols & self.sweep.vector_loops), None)
-        if loop is None or access.map.bounds or access.lookups or not is_aligned(access, loop, width):
+        width, loop = max(self.config.thread), next(iter(access.symbols & self.sweep.vector_loops), None)
+        if loop is None:
+            return access.source not in self.dispatch.written
+        if access.map.bounds or access.lookups or not is_aligned(access, loop, width):
             return False
         size, others = buffer_of(access).size, access.map.indices[0].variables - {loop}
         is_alone = access.source not in self.dispatch.written or size is trip_count(others) * round_up(
             loop.extent, width
         )
-        return is_alone and size.alignment % width == 0 and self.config.padding[self.sweep.vector_axis] % width == 0
+        return is_alone and size.alignment % width == 0
 
     def problem(self) -> str | None:
         config = self.config

@@ -136,7 +136,7 @@ class _Generator:
         values = runs[0].values(places[0]) | runs[1].values(places[1])
         bounds = [(run.loops, run.bounds(place)) for run, place in zip(runs, places, strict=True)]
         padded, axis = list(bounds), self.schedule.sweep.vector_axis
-        if (run := runs[axis]).loops:
+        if (run := runs[axis]).loops and run.multiple % self.config.thread[axis] == 0:
             whole = variable("whole", round_up(run.inner_extent, self.config.thread[axis]))
             padded[axis] = run.loops, dataclasses.replace(run, loops=(*run.loops[:-1], whole)).bounds(places[axis])
         return _Step(self.schedule, values, bounds, padded)
