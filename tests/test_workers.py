@@ -12,13 +12,13 @@ from tilewright.indexing.expression import size, variable
 
 
 def _layers(b, x):
-    for widths in (16, 24), (24, 40), (40, 56), (56, 72), (72, 88):
+    for widths in (160, 248), (248, 400), (400, 568):
         x = b.Relu(networks.linear(b, x, *widths))
     return x
 
 
 def _kernel_names(proto):
-    return [kernel.name for kernel in tilewright.compile(proto, target="cpu").program.kernels]
+    return [kernel.name for kernel in tilewright.compile(proto, target="sm_90a").program.kernels]
 
 
 def test_an_unpickled_index_is_the_same_object():
@@ -28,12 +28,13 @@ def test_an_unpickled_index_is_the_same_object():
 
 def test_workers_rank_configs_as_the_caller_would_and_only_once(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "_FEW_CONTRACTIONS", 1)
     calls = []
     monkeypatch.setattr(compiler, "call_in_worker", lambda *x: calls.append(x[0]) or workers.call_in_worker(*x))
-    proto = model_of(_layers, normal(50, 16))
+    proto = model_of(_layers, normal(50, 160))
     names = _kernel_names(proto)
     assert _kernel_names(proto) == names
-    assert sum("select_variants" in function for function in calls) == 5
+    assert sum("select_variants" in function for function in calls) == 3
     monkeypatch.setattr(compiler.CompileQueue, "rank", lambda *_: {})
     assert _kernel_names(proto) == names
 

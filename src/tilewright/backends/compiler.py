@@ -8,6 +8,7 @@ import hashlib
 import os
 import pickle
 import tempfile
+import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +22,8 @@ from tilewright.dispatch.ir import Dispatch
 from tilewright.targets import Target
 
 _DIGEST_BYTES = 32
-_FEW_CONTRACTIONS = 4  # so few are ranked sooner than a worker starts
+_FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
+_are_prepared = threading.Event()
 
 
 class Job(NamedTuple):
@@ -71,7 +73,9 @@ def compile_job(job: Job) -> bytes:
 
 def prepare_workers(count: int) -> None:
     """For a front end that has long work of its own to do first."""
-    start_workers(count, select_variants.__module__)
+    if count:
+        start_workers(count, select_variants.__module__)
+        _are_prepared.set()
 
 
 class CompileQueue:
@@ -84,12 +88,14 @@ class CompileQueue:
     def rank(
         self, dispatches: Iterable[Dispatch], target: Target, split: Split
     ) -> dict[Dispatch, Future[list[Variant]]]:
-        """Start on `select_variants` for those dispatches whose ranking is worth sending away."""
-        contractions = [dispatch for dispatch in dispatches if dispatch.contraction]
+        """Start on `select_variants` for the contractions of a GPU, which have hundreds of configs each."""
+        contractions = [dispatch for dispatch in dispatches if dispatch.contraction and not target.is_cpu]
+        if len(contractions) <= (1 if _are_prepared.is_set() else _FEW_CONTRACTIONS):
+            return {}
         function = f"{select_variants.__module__}:{select_variants.__name__}"
         return {
             x: self._threads.submit(_cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
-            for x in (contractions if len(contractions) > _FEW_CONTRACTIONS else ())
+            for x in contractions
         }
 
     def submit(self, job: Job) -> Future[bytes]:

@@ -39,7 +39,8 @@ def compile_module(
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
         return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
-    prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
+    if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
+        prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
     compilers = _Compilers(freeze=bool(options.get("freeze")))
     backend = aot_autograd(
         fw_compiler=compilers.forward,
