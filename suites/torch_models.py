@@ -109,8 +109,8 @@ def whisper(settings: Settings) -> str:
         encoder_layers=layers, decoder_layers=layers, encoder_attention_heads=6, decoder_attention_heads=6, d_model=384
     )
     model = stock(hf.WhisperForConditionalGeneration, "openai/whisper-tiny", config, settings)
-    sound = torch.randn(1, 80, 3000, device=settings.device)
-    return same_in_float32(lambda x, ids: model(x, decoder_input_ids=ids).logits, (sound, tokens(settings, 1, 7)))
+    inputs = torch.randn(1, 80, 3000, device=settings.device), tokens(settings, 1, 7)
+    return same_in_float32(lambda sound, ids: model(sound, decoder_input_ids=ids, use_cache=False).logits, inputs)
 
 
 def _llama(layers: int, width: int, heads: int, shared_heads: int, hidden: int, words: int) -> Any:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch_support import DEVICE, addresses, assert_close, backend, check, normal, programs, strict  # noqa: F401
 
-from tilewright.torch_backend import invocation, release
+from tilewright.torch_backend import invocation, placement, release
 
 
 class _Shifted(nn.Module):
@@ -105,6 +105,15 @@ def test_an_input_may_start_at_any_element(dtype):
     whole, compiled = normal(80, dtype=dtype), strict(torch.neg)
     for start in 0, 1, 3, 8:
         check(torch.neg, whole[start : start + 64], compiled=compiled)
+
+
+def test_slots_that_are_allocated_singly(monkeypatch):
+    def function(x, w):
+        return ((x @ w).tanh() @ w).softmax(1) @ w
+
+    monkeypatch.setattr(placement, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(invocation, "scratch_for", lambda binding, memory, _: placement.scratch_for(binding, memory, 0))
+    check(function, normal(33, 40), normal(40, 40) / 6)
 
 
 def test_a_result_can_grow():

@@ -15,7 +15,7 @@ from tilewright.indexing.expression import size
 from tilewright.indexing.maps import Shape
 from tilewright.model import Model
 from tilewright.runtime import arrays
-from tilewright.torch_backend.placement import Placement, is_row_major, workspace_of
+from tilewright.torch_backend.placement import Placement, is_row_major, scratch_for
 from tilewright.torch_backend.weights import Weights
 
 _GPU_ALIGNMENT = 16
@@ -105,9 +105,8 @@ class Invocation:
                 addresses = list(map(torch.Tensor.data_ptr, arguments))
         addresses += [0] * len(self._size_carriers)
         addresses += map(torch.Tensor.data_ptr, results)
-        workspace = workspace_of(self._binding.slot_offsets[-1], self._placement.memory, stream)
-        addresses += self._constant_addresses + self._binding.slot_addresses(workspace.data_ptr())
-        self._executable.run_at(self._binding, addresses, stream or 0)
+        _held, slots = scratch_for(self._binding, self._placement.memory, stream)
+        self._executable.run_at(self._binding, addresses + self._constant_addresses + slots, stream or 0)
 
     def _simulate(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         values = self._model(*_in_storage_order(arguments, self._inputs), *self._size_carriers)

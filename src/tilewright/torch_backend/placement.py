@@ -1,5 +1,6 @@
 """Where the kernels for the tensors of a PyTorch device run, and the scratch memory that they get there."""
 
+import itertools
 import os
 import threading
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 
 from tilewright import devices
 from tilewright.errors import Error
+from tilewright.runtime.binding import Binding
 from tilewright.targets import Target
 
 _VARIABLES = "TILEWRIGHT_TARGET", "TILEWRIGHT_DEVICE"
@@ -47,11 +49,15 @@ class _Workspaces(threading.local):
 _workspaces = _Workspaces()
 
 
-def workspace_of(size: int, memory: torch.device, stream: int | None) -> torch.Tensor:
-    """At least `size` bytes. `stream` is None on the CPU."""
-    if stream is not None and (size > _MOST_KEPT_BYTES or torch.cuda.is_current_stream_capturing()):
-        return torch.empty(size, dtype=torch.uint8, device=memory)
-    kept = _workspaces.by_stream
-    if stream not in kept or kept[stream].nbytes < size:
-        kept[stream] = torch.empty(size, dtype=torch.uint8, device=memory)
-    return kept[stream]
+def scratch_for(binding: Binding, memory: torch.device, stream: int | None) -> tuple[object, list[int]]:
+    """What holds the memory of the program's slots, and their addresses. `stream` is None on the CPU."""
+    kept, offsets = _workspaces.by_stream, binding.slot_offsets
+    if stream is not None and (offsets[-1] > _MOST_KEPT_BYTES or torch.cuda.is_current_stream_capturing()):
+        # Each is as large as a tensor, so it can take the place of one that has been freed.
+        slots = [
+            torch.empty(end - start, dtype=torch.uint8, device=memory) for start, end in itertools.pairwise(offsets)
+        ]
+        return slots, [slot.data_ptr() for slot in slots]
+    if stream not in kept or kept[stream].nbytes < offsets[-1]:
+        kept[stream] = torch.empty(offsets[-1], dtype=torch.uint8, device=memory)
+    return kept[stream], binding.slot_addresses(kept[stream].data_ptr())
