@@ -393,6 +393,14 @@ def test_grid_sample(mode, padding, space):
     check(function, normal(2, 3, *space, grad=True), normal(2, *[3] * len(space), len(space), grad=True))
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_fractional_pooling(rank):
+    def function(x, samples):
+        return getattr(torch.ops.aten, f"fractional_max_pool{rank}d")(x, [2, 3, 2][:rank], [4, 3, 1][:rank], samples)
+
+    check(function, normal(2, 3, *[9, 11, 4][:rank], grad=True), normal(2, 3, rank).sigmoid())
+
+
 def test_antialiased_resizing():
     def function(x):
         return [functional.interpolate(x, (4, 9), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")]

@@ -28,6 +28,30 @@ def _weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor,
     return (g / norms * (gradient - v / norms * along)).to(v.dtype), along.to(g.dtype)
 
 
+@decomposes("fractional_max_pool2d", "fractional_max_pool3d")
+def _fractional_pool(x: Tensor, taps: Sequence[int], size: Sequence[int], samples: Tensor) -> tuple[Tensor, Tensor]:
+    """The maxima of all windows, of which each image's `samples` pick some that are almost evenly spaced."""
+    rank = len(taps)
+    values, places = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices")(x, taps, [1] * rank)
+    phases = samples[: x.shape[0] if x.ndim > rank + 1 else 1].reshape(*x.shape[:-rank], rank)
+    for axis, phase in zip(range(-rank, 0), (phases.flip(-1) if rank == 2 else phases).unbind(-1), strict=True):
+        last, phase = values.shape[axis] - 1, phase.view(*phase.shape, *[1] * rank)
+        steps, spacing = count_to(size[axis], x).view(-1, *[1] * (-axis - 1)), last / max(size[axis] - 1, 1)
+        starts = torch.where(
+            steps < size[axis] - 1, ((steps + phase) * spacing).long() - (phase * spacing).long(), last
+        )
+        values, places = (part.take_along_dim(starts, axis) for part in (values, places))
+    return values, places
+
+
+@decomposes("fractional_max_pool2d_backward", "fractional_max_pool3d_backward")
+def _fractional_pool_backward(
+    gradient: Tensor, x: Tensor, taps: Sequence[int], _: Sequence[int], places: Tensor
+) -> Tensor:
+    zeros = x.new_zeros(x.shape).flatten(-len(taps))
+    return zeros.scatter_add(-1, places.flatten(-len(taps)), gradient.flatten(-len(taps))).view(x.shape)
+
+
 def _triangle(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
 
