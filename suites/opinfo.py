@@ -8,6 +8,7 @@ numbers cannot match eager mode, so its values are compared with PyTorch's for t
 """
 
 import argparse
+import contextlib
 import copy
 import fnmatch
 import functools
@@ -43,7 +44,7 @@ OUTCOMES = {
     "matches": "Match eager mode",
     "random": "Are random, and match PyTorch for the same draws",
     "refused": "Have an op that is not compiled",
-    "untraced": "Never reach a backend as one graph",
+    "untraced": "Are not traced by PyTorch as one graph",
     "wrong": "Give a wrong result",
     "crashes": "End in an error",
 }
@@ -103,19 +104,23 @@ def judge(entry, sample, options):
     is_random = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
     try:
         actual = through(strict)
+        # Random values differ from eager mode's, and those of an empty tensor are not defined.
+        values = through(with_the_same_draws) if is_random else actual if "empty" in entry.name else expected
     except Exception as error:
         if options.verbose:
             traceback.print_exc()
         if isinstance(error, tilewright.Error) and "cannot be compiled" in str(error):
             return "refused", str(error).partition("\n")[2]
-        return "crashes" if graphs else "untraced", f"{type(error).__name__}: {error}"
+        problem = f"{type(error).__name__}: {error}"
+        with contextlib.suppress(Exception):
+            through("aot_eager")
+            return "crashes", problem
+        return "untraced", problem
     compare = functools.partial(torch.testing.assert_close, equal_nan=True)
+    tolerance = TOLERANCES.get(options.dtype, 1e-4 if options.dtype.is_floating_point else 1e-5)
     try:
-        if is_random or "empty" in entry.name:  # the values are not defined, but their types and shapes are
-            compare(*(tree_map_only(torch.Tensor, torch.zeros_like, x) for x in (actual, expected)))
-            expected = through(with_the_same_draws) if is_random else actual
-        tolerance = TOLERANCES.get(options.dtype, 1e-4 if options.dtype.is_floating_point else 1e-5)
-        compare(actual, expected, rtol=tolerance, atol=tolerance)
+        compare(*(tree_map_only(torch.Tensor, torch.zeros_like, x) for x in (actual, expected)))  # types and shapes
+        compare(actual, values, rtol=tolerance, atol=tolerance)
     except AssertionError as error:
         return "wrong", str(error)
     return ("random" if is_random else "matches", "") if graphs else None

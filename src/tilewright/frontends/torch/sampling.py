@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.frontends.torch.rules.table import Rule, checked, overload, widen
+from tilewright.frontends.torch.rules.table import Rule, checked, decomposes, widen
 from tilewright.frontends.torch.seeds import draw
 
 SAMPLERS: dict[Any, Rule] = {}
@@ -23,7 +23,7 @@ def _samples(*names: str) -> Callable[[Rule], Rule]:
                 return NotImplemented
             return rule(*arguments, **keywords)
 
-        SAMPLERS.update(dict.fromkeys(map(overload, names), decompose))
+        decomposes(*names, table=SAMPLERS)(decompose)
         return rule
 
     return register

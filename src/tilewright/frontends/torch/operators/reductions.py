@@ -5,7 +5,7 @@ from functools import partial
 from tilewright.dtypes import DType
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import reductions, scans, sorting, views
+from tilewright.graph.ops import elementwise, reductions, scans, sorting, views
 from tilewright.indexing.expression import ONE, ZERO
 
 _COMBINERS = {
@@ -78,7 +78,8 @@ def _running_extremum(call: Call) -> tuple[Tensor, Tensor]:
 
 @translates("logcumsumexp.default")
 def _running_log_sum_exp(call: Call) -> Tensor:
-    return scans.running_log_sum_exp(call.along, call.axis())
+    """In float64, since its gradient takes the exponential of large results, and so of their rounding errors."""
+    return scans.running_log_sum_exp(elementwise.cast(call.along, DType.FLOAT64), call.axis())
 
 
 @translates("median.default", "median.dim", "nanmedian.default", "nanmedian.dim")

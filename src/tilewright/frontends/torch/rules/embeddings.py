@@ -79,6 +79,6 @@ def _embedding_bag_weights_backward(
 
 @decomposes("embedding_renorm")
 def _renormalize_rows(table: Tensor, indices: Tensor, limit: float, p: float) -> Tensor:
-    rows = table[indices]
+    rows = table[indices := indices.flatten()]
     norms = torch.linalg.vector_norm(rows, p, -1, keepdim=True)
     return table.index_put([indices], torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows))

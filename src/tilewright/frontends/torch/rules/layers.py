@@ -36,7 +36,8 @@ def _fractional_pool(x: Tensor, taps: Sequence[int], size: Sequence[int], sample
     phases = samples[: x.shape[0] if x.ndim > rank + 1 else 1].reshape(*x.shape[:-rank], rank)
     for axis, phase in zip(range(-rank, 0), (phases.flip(-1) if rank == 2 else phases).unbind(-1), strict=True):
         last, phase = values.shape[axis] - 1, phase.view(*phase.shape, *[1] * rank)
-        steps, spacing = count_to(size[axis], x).view(-1, *[1] * (-axis - 1)), last / max(size[axis] - 1, 1)
+        steps = count_to(size[axis], x).view(-1, *[1] * (-axis - 1))
+        spacing = phase.new_full((), last) / max(size[axis] - 1, 1)
         starts = torch.where(
             steps < size[axis] - 1, ((steps + phase) * spacing).long() - (phase * spacing).long(), last
         )
@@ -70,7 +71,7 @@ def _resize_smoothly(
     if not x.is_floating_point():
         return NotImplemented
     result = widen(x)
-    for old, new, factor in zip(old_size[2:], size, factors, strict=False):
+    for old, new, factor in zip(map(int, old_size[2:]), map(int, size), factors, strict=False):  # they decide the taps
         scale = ((old - 1) / max(new - 1, 1) * (new > 1)) if aligns_corners else 1 / factor if factor else old / new
         width = max(scale, 1)
         centers = (count_to(new, x).to(result.dtype)[:, None] + 0.5) * scale

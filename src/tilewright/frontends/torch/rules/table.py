@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from tilewright.frontends.torch.library import define
 
@@ -14,15 +16,21 @@ RULES: dict[Any, Rule] = {}
 R = TypeVar("R", bound=Rule)
 
 
-def overload(name: str) -> Any:
+def _overload(name: str) -> Any:
     """Of ATen, by "name.overload", or by "name" for the default."""
     packet, _, variant = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), variant or "default")
 
 
-def decomposes(*names: str) -> Callable[[R], R]:
+def decomposes(*names: str, table: dict[Any, Rule] = RULES) -> Callable[[R], R]:
+    """An operator whose sizes depend on data stays as it is: its parts would not compile either."""
+
     def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(map(overload, names), rule))
+        def decompose(*arguments: Any, **keywords: Any) -> Any:
+            sized = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, Tensor | torch.SymInt)]
+            return NotImplemented if free_unbacked_symbols(sized) else rule(*arguments, **keywords)
+
+        table.update(dict.fromkeys(map(_overload, names), decompose))
         return rule
 
     return register
@@ -49,4 +57,4 @@ def count_to(end: int, like: Tensor) -> Tensor:
 
 def read_or_zero(x: Tensor, places: Tensor) -> Tensor:
     """Of the flattened tensor. The place just past its end, which is also -1, reads zero."""
-    return torch.constant_pad_nd(x.flatten(), (0, 1))[places]
+    return torch.constant_pad_nd(x.flatten(), (0, 1)).take(places)
