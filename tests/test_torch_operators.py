@@ -365,6 +365,16 @@ def _saved_types(function, x, *others):
     return [value.dtype for value in ours if value.numel() > x.numel() / 8]
 
 
+def test_sums_over_labels_that_may_match_nothing():
+    def function(x, labels):
+        is_label = torch.arange(7, device=DEVICE) == labels[:, None]
+        return [
+            torch.where(is_label, y, 0).sum(1) for y in (x.flip(1) - x[:, :1], x[:, 1:2], functional.pad(x, (2, -2)))
+        ]
+
+    check(function, normal(5, 7, grad=True), tensor([6, -1, 0, 7, 1]))
+
+
 def test_cross_entropy_saves_only_its_narrow_logits():
     logits, labels = normal(9, 50, grad=True, dtype=torch.bfloat16), integers(0, 50, 9)
     assert _saved_types(lambda x, y: functional.cross_entropy(x.float(), y), logits, labels) == [torch.bfloat16]

@@ -14,7 +14,7 @@ from tilewright.frontends.torch.rules import RULES
 _BEYOND_THE_CORE = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional addmv
-    _addmm_activation batch_norm_backward as_strided_copy detach dist ldexp linalg_vector_norm narrow_copy
+    _addmm_activation batch_norm_backward as_strided_copy detach dist ldexp narrow_copy
     native_batch_norm native_group_norm permute_copy rrelu_with_noise_backward tril_indices triu_indices unbind_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest2d upsample_trilinear3d view_copy
 """

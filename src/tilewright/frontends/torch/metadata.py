@@ -55,8 +55,9 @@ def symbol_name(value: Any) -> str | None:
 
 def typical(value: int | torch.SymInt) -> int:
     """The value in the call that was traced. Asking for it this way adds no guard."""
-    hint = value.node.hint if isinstance(value, torch.SymInt) else value
-    hint = value.node.maybe_as_int() if hint is None and isinstance(value, torch.SymInt) else hint
+    if not isinstance(value, torch.SymInt):
+        return value
+    hint = value.node.maybe_as_int() if value.node.hint is None else value.node.hint
     if hint is None:
         raise Error("a size depends on data")
     return int(hint)

@@ -1,11 +1,21 @@
-"""Distances between rows."""
+"""Norms, and distances between rows."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from tilewright.frontends.torch.rules.table import count_to, decomposes, read_or_zero
+
+
+@decomposes("linalg_vector_norm")
+def _vector_norm(x: Tensor, p: float = 2, axes: Sequence[int] | None = None, *rest: Any, **options: Any) -> Tensor:
+    """PyTorch's own, which in 2.11 keeps an axis of length 1 if it is counted from the end."""
+    axes = axes and torch._prims_common.canonicalize_dims(x.ndim, axes)
+    return decomposition_table[torch.ops.aten.linalg_vector_norm.default](x, p, axes, *rest, **options)
 
 
 @decomposes("_cdist_forward")

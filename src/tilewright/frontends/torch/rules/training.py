@@ -21,7 +21,10 @@ _NONE, _MEAN, _SUM = range(3)  # the reductions of a loss
 
 @decomposes("_log_softmax")
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    """Saves the logits, which may be narrower than the result, and two numbers for each row."""
+    """Saves the logits, which may be narrower than the result, and two numbers for each row.
+
+    An operator of our own could find both in one pass, but PyTorch computes nothing again across an unknown one.
+    """
     if not torch.is_grad_enabled() or x.numel() == 0:
         return NotImplemented
     peak = widen(x).amax(dim, keepdim=True)
