@@ -11,7 +11,7 @@ from support import assert_all_close, integers, normal
 from tilewright.config import sweep
 from tilewright.dtypes import DType
 from tilewright.graph.interpreter import interpret
-from tilewright.graph.ir import compute
+from tilewright.graph.ir import Graph, Input, compute
 from tilewright.graph.ops import contractions, reductions, scans, scatters, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, relu, sigmoid
 from tilewright.graph.scalar import Scalar, index_value, literal, select
@@ -191,6 +191,29 @@ def test_a_cache_write_touches_only_its_rows(host):
 
     program = _overwriting(host, function, [normal(50, 16), np.array([7]), normal(1, 16)], {0: 0})
     assert (len(program.launches), program.slot_bytes) == (2, ())
+
+
+def test_a_rotation_and_a_cache_write_cost_a_reduction_no_launch(host):
+    def function(cache, rows, weights, x, angles):
+        key = views.reshape(total(multiply(weights, x), 1), [ONE, ONE * 3, ONE * 16])
+        low, high = (views.strided_slice(key, 2, ONE * start, ONE * 8) for start in (0, 8))
+        turned = multiply(views.concatenate([arithmetic(Scalar.__neg__, high), low], 2), angles)
+        return scatters.put_coordinates(None, cache, {0: rows}, add(key, turned), "put")
+
+    arrays = [normal(9, 3, 16), np.array([7]), normal(48, 100), normal(100), normal(16)]
+    assert len(_overwriting(host, function, arrays, {0: 0}).launches) == 1
+
+
+def test_replacing_an_input_keeps_attention_fused():
+    def function(x):
+        scores = contractions.matmul(x, views.transpose(x, [1, 0]))
+        return contractions.matmul(reductions.softmax(views.reshape(scores, scores.shape), [1]), x)
+
+    graph = graph_of(function, x := normal(128, 64, dtype=bfloat16))
+    other = Input("other", DType.BFLOAT16, graph.inputs[0].shape)
+    model = compiled(SIMULATOR, Graph((other,), graph.outputs).replace({graph.inputs[0]: other}), "off")
+    assert len(model.program.launches) == 1
+    assert_all_close(model(x), interpret(graph, [x]), 2e-2)
 
 
 def test_an_optimiser_step_needs_no_memory(host):

@@ -58,7 +58,7 @@ def choose_sweep_config(
             holding = _threads_to_hold(sweep, length)
             busy = 1 if 0 < holding <= target.lanes else _power_of_two(min(spare, column_vectors / 2))
             across = max(min(_power_of_two(column_vectors), _GPU_THREADS, max(target.lanes, busy)), holding)
-            if holding:  # a few rows should still spread over all units
+            if holding and sweep.columns:  # a few rows should still spread over all units
                 threads = max(target.lanes, min(threads, _power_of_two(row_vectors * across / target.units)))
             lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
         else:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from tilewright.buffers import Buffer
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Dispatch, Result, fullest_offsets, windows_of
-from tilewright.dispatch.splitting import can_split
+from tilewright.dispatch.splitting import can_split, cut_loop
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan, Search
 from tilewright.graph.ops.reductions import SHORT_COLUMN
@@ -51,6 +51,47 @@ def join(first: Dispatch, second: Dispatch, unwanted: frozenset[Buffer], target:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
+def absorb(first: Dispatch, second: Dispatch) -> Dispatch | None:
+    """`second` alone, doing the reductions of `first` where it loaded their results, if none is then done twice.
+
+    That serves an elementwise consumer that stores at computed places, or pairs the halves of a row as a rotation does.
+    """
+    (source, *others), result = first.results, second.results[0]
+    is_plain = (
+        _depth(first)
+        and first.rows == first.loops
+        and not (others or source.combiner or first.chain or _is_rigid(first))
+    )
+    if (
+        not is_plain
+        or _depth(second)
+        or not _is_small(first, second)
+        or not result.offset.symbols.issuperset(second.loops)
+    ):
+        return None
+    for dispatch in (second, *_with_halves_together(second)):
+        known: dict[Scalar, Scalar] = {}
+        loads = [load for load in scalar.loads(*dispatch.values) if load.source is source.buffer]
+        for load in loads:
+            is_whole = load.symbols.issuperset(dispatch.loops) and not load.lookups and not load.map.bounds
+            if is_whole and (values := solve(source.offset, load.map.indices[0])) is not None:
+                known[load] = scalar.substitute(source.value, values)
+        is_once = len(known) == len(loads) and trip_count(dispatch.loops) * len(loads) is trip_count(first.loops)
+        if is_once and known.keys().isdisjoint(scalar.walk(*result.destination.children)):
+            return simplify_loops(dispatch.with_values(functools.partial(scalar.replace, replacements=known)))
+    return None
+
+
+def _with_halves_together(dispatch: Dispatch) -> Iterator[Dispatch]:
+    """For each loop that a bound cuts in the middle, with an iteration of each half done at once."""
+    bounds = {bound for load in scalar.loads(*dispatch.values) for bound in load.map.bounds}
+    for loop in dispatch.loops:
+        if loop.extent.constant and any(loop in x.symbols and x.extent * 2 is loop.extent for x in bounds):
+            low, high = cut_loop(dispatch, loop, loop.extent.constant // 2)
+            yield Dispatch(low.loops, low.results + high.results)
+
+
 def _depth(dispatch: Dispatch) -> int:
     return max(value.depth for value in dispatch.values)
 
@@ -63,11 +104,13 @@ def _is_rigid(dispatch: Dispatch) -> bool:
     )
 
 
+def _is_small(first: Dispatch, second: Dispatch) -> bool:
+    nodes, buffers = list(scalar.walk(*first.values, *second.values)), {*first.parameters, *second.parameters}
+    return len(nodes) <= _MOST_NODES and len(buffers) <= _MOST_BUFFERS and not any(isinstance(x, Search) for x in nodes)
+
+
 def _may_join(first: Dispatch, second: Dispatch) -> bool:
-    nodes = list(scalar.walk(*first.values, *second.values))
-    if len(nodes) > _MOST_NODES or len({*first.parameters, *second.parameters}) > _MOST_BUFFERS:
-        return False
-    if any(x.chain or x.results[0].combiner for x in (first, second)) or any(isinstance(x, Search) for x in nodes):
+    if not _is_small(first, second) or any(x.chain or x.results[0].combiner for x in (first, second)):
         return False
     if _is_rigid(first):
         is_consumer = all(first.written & {x.source for x in scalar.loads(result.value)} for result in second.results)

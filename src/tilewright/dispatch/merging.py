@@ -8,7 +8,7 @@ few calls: that keeps the pass linear, and tensors from living much longer than 
 from collections.abc import Callable
 
 from tilewright.dispatch.ir import Call, count_users
-from tilewright.dispatch.joining import join
+from tilewright.dispatch.joining import absorb, join
 from tilewright.graph.ir import Graph
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import Target
@@ -70,7 +70,8 @@ class _Merger:
         second = second.with_buffers_of(first)
         passed = first.writes & second.reads
         unwanted = frozenset(x for x, tensor in first.arguments.items() if tensor in passed and self.users[tensor] == 2)
-        if not (dispatch := join(first.dispatch, second.dispatch, unwanted, self.target)):
+        dispatch = join(first.dispatch, second.dispatch, unwanted, self.target)
+        if not dispatch and not (dispatch := absorb(first.dispatch, second.dispatch) if unwanted else None):
             return None
         keeps_name = first.dispatch.contraction or first.dispatch.written - unwanted
         both = (first if keeps_name else second).with_dispatch(dispatch, first.arguments | second.arguments)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -78,6 +78,10 @@ class Structured(Tensor):
             return not self.body.lookups
         return not self.body.children
 
+    def remade(self, op: Structured, replaced: Callable[[Tensor], Tensor]) -> Structured:
+        """`op`, which computes the same from replaced tensors, with any marks that this one has."""
+        return op
+
     def element(self, at: IndexMap) -> Scalar:
         return scalar.masked(scalar.substitute(self.body, dict(zip(self.axes, at.indices, strict=True))), at.bounds)
 
@@ -138,34 +142,48 @@ class Graph:
 
     def transform(self, rule: Callable[[Structured], Tensor], bodies: Mapping[Tensor, Scalar] | None = None) -> Graph:
         """Apply `rule` to every op, after its operands. `bodies` first gives some of the ops new ones."""
-        return self._rebuilt({}, rule, bodies or {})
+        results: dict[Tensor, Tensor] = {}
+        _rebuild(self.outputs.values(), results, lambda _, op: rule(op), bodies or {})
+        return dataclasses.replace(self, outputs={name: results.get(x, x) for name, x in self.outputs.items()})
 
     def replace(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
         """With other tensors in the place of some. What only those read is gone."""
-        return self._rebuilt(dict(replacements), lambda op: op, {})
+        results = dict(replacements)
+
+        def replaced(tensor: Tensor) -> Tensor:
+            _rebuild([tensor], results, lambda old, new: old.remade(new, replaced), {})
+            return results.get(tensor, tensor)
+
+        return dataclasses.replace(self, outputs={name: replaced(tensor) for name, tensor in self.outputs.items()})
 
     def returned(self) -> Graph:
         """As its callers see it."""
         outputs = {name: tensor for name, tensor in self.outputs.items() if name not in self.overwrites}
         return Graph(self.inputs, outputs, self.assumptions)
 
-    def _rebuilt(
-        self, results: dict[Tensor, Tensor], rule: Callable[[Structured], Tensor], bodies: Mapping[Tensor, Scalar]
-    ) -> Graph:
-        def redirect(node: Scalar) -> Scalar:
-            if not isinstance(node, Load) or (source := results.get(tensor_of(node), node.source)) is node.source:
-                return node
-            return scalar.cast(Load(source, node.map, node.lookups), node.dtype)
 
-        for tensor in in_order(self.outputs.values(), skipped=results):
-            if isinstance(tensor, Structured):
-                body = scalar.rewrite(bodies.get(tensor, tensor.body), redirect)
-                results[tensor] = rule(tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
-            elif isinstance(tensor, Assembled):
-                pieces = tuple(piece.reading(results) for piece in tensor.pieces)
-                results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
-        outputs = {name: results.get(tensor, tensor) for name, tensor in self.outputs.items()}
-        return dataclasses.replace(self, outputs=outputs)
+def _rebuild(
+    roots: Iterable[Tensor],
+    results: dict[Tensor, Tensor],
+    rule: Callable[[Structured, Structured], Tensor],
+    bodies: Mapping[Tensor, Scalar],
+) -> None:
+    """Adds to `results` what each tensor becomes. `rule` gets each op as it was, and as it reads the new tensors."""
+
+    def redirect(node: Scalar) -> Scalar:
+        if not isinstance(node, Load) or (source := results.get(tensor_of(node), node.source)) is node.source:
+            return node
+        return scalar.cast(Load(source, node.map, node.lookups), node.dtype)
+
+    for tensor in in_order(roots, skipped=results):
+        if isinstance(tensor, Structured):
+            body = scalar.rewrite(bodies.get(tensor, tensor.body), redirect)
+            results[tensor] = rule(
+                tensor, tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name)
+            )
+        elif isinstance(tensor, Assembled):
+            pieces = tuple(piece.reading(results) for piece in tensor.pieces)
+            results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
 
 
 def tensor_of(load: Load) -> Tensor:
@@ -173,16 +191,16 @@ def tensor_of(load: Load) -> Tensor:
     return load.source
 
 
-def in_order(roots: Iterable[Tensor], skipped: Iterable[Tensor] = ()) -> list[Tensor]:
+def in_order(roots: Iterable[Tensor], skipped: Container[Tensor] = ()) -> list[Tensor]:
     """The roots and all that they read, each tensor after its operands."""
     ordered: list[Tensor] = []
-    seen = set(skipped)
+    seen: set[Tensor] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         tensor, expanded = stack.pop()
         if expanded:
             ordered.append(tensor)
-        elif tensor not in seen:
+        elif tensor not in seen and tensor not in skipped:
             seen.add(tensor)
             stack += [(tensor, True), *((operand, False) for operand in reversed(tensor.operands))]
     return ordered

@@ -7,6 +7,7 @@ it writes them in terms of `Relative`; everywhere else the marks mean nothing.
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tilewright.dtypes import DType
@@ -49,3 +50,6 @@ class Softmax(Structured):
         assert isinstance(op, Structured)
         super().__init__(op.axes, op.body, op.name)
         self.part, self.scores, self.axis = part, scores, axis
+
+    def remade(self, op: Structured, replaced: Callable[[Tensor], Tensor]) -> Structured:
+        return Softmax(op, self.part, replaced(self.scores), self.axis)
