@@ -84,8 +84,9 @@ def test_a_cheap_value_with_several_readers_is_not_stored(where):
 
 
 @pytest.mark.parametrize("function", [_residual_norm, lambda x, r, w: reductions.softmax(add(x, r), [1])])
-def test_a_row_that_fits_is_loaded_once(function):
-    model = check(SIMULATOR, function, normal(8, 768), normal(8, 768, seed=1), normal(768))
+@pytest.mark.parametrize("rows", [3, 140])
+def test_a_row_that_fits_is_loaded_once(function, rows):
+    model = check(SIMULATOR, function, normal(rows, 768), normal(rows, 768, seed=1), normal(768))
     (kernel,) = (x.code for x in model.program.kernels)
     operations = list(thread.operations(kernel.body))
     loads = [(x.buffer, x.offset) for x in operations if isinstance(x, thread.Load) and x.buffer in kernel.parameters]
@@ -207,7 +208,7 @@ def test_a_rotation_and_a_cache_write_cost_a_reduction_no_launch(host):
 def test_replacing_an_input_keeps_attention_fused():
     def function(x):
         scores = contractions.matmul(x, views.transpose(x, [1, 0]))
-        return contractions.matmul(reductions.softmax(views.reshape(scores, scores.shape), [1]), x)
+        return contractions.matmul(cast(reductions.softmax(views.reshape(scores, scores.shape), [1]), x.dtype), x)
 
     graph = graph_of(function, x := normal(128, 64, dtype=bfloat16))
     other = Input("other", DType.BFLOAT16, graph.inputs[0].shape)

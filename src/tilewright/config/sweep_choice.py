@@ -58,7 +58,9 @@ def choose_sweep_config(
             holding = _threads_to_hold(sweep, length)
             busy = 1 if 0 < holding <= target.lanes else _power_of_two(min(spare, column_vectors / 2))
             across = max(min(_power_of_two(column_vectors), _GPU_THREADS, max(target.lanes, busy)), holding)
-            if holding and sweep.columns:  # a few rows should still spread over all units
+            if holding and sweep.columns:  # a few rows should still spread over all units, or further over their lanes
+                if row_vectors <= target.units and target.lanes < column_vectors <= _MOST_GPU_THREADS:
+                    across = -(-column_vectors // target.lanes) * target.lanes
                 threads = max(target.lanes, min(threads, _power_of_two(row_vectors * across / target.units)))
             lanes = target.lanes // min(across, target.lanes), min(across, target.lanes)
         else:

@@ -16,9 +16,9 @@ from tilewright.dispatch.chain import Chain, classify_chain
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.scalar import Contract, Load, Scalar
+from tilewright.graph.scalar import Contract, Load, Scalar, Transform
 from tilewright.graph.text import format_loops, format_scalar, verify_scalar
-from tilewright.indexing.expression import Index, Symbol
+from tilewright.indexing.expression import Index, Substitution, Symbol
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import Bounds, IndexMap, trip_count
 
@@ -48,6 +48,18 @@ class Result:
 
     def transformed(self, transform: Callable[[Scalar], Scalar]) -> Result:
         return Result.at(transform(self.destination), transform(self.value), self.combiner)
+
+
+@dataclass(eq=False)
+class _Together(Scalar):
+    nodes: tuple[Scalar, ...]
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.nodes
+
+    def rebuild(self, transform: Transform, values: Substitution) -> Scalar:
+        return _Together(tuple(map(transform, self.nodes)))
 
 
 @dataclass(frozen=True)
@@ -96,7 +108,10 @@ class Dispatch:
         return classify_chain(self.loops, self.values)
 
     def with_values(self, transform: Callable[[Scalar], Scalar]) -> Dispatch:
-        return dataclasses.replace(self, results=tuple(result.transformed(transform) for result in self.results))
+        """`transform` rebuilds one expression that holds all, so that it meets each shared node once."""
+        nodes = transform(_Together(tuple(x for result in self.results for x in (result.destination, result.value))))
+        parts = zip(nodes.children[::2], nodes.children[1::2], (x.combiner for x in self.results), strict=True)
+        return dataclasses.replace(self, results=tuple(itertools.starmap(Result.at, parts)))
 
     def with_loops(self, loops: Loops, values: dict[Symbol, Index]) -> Dispatch:
         return dataclasses.replace(self, loops=loops).with_values(lambda value: scalar.substitute(value, values))

@@ -123,7 +123,8 @@ class _Combination:
             other = me + (number - rank) * subgroups.stride
             return tuple(read(exchange, slot(part, other)) for part in range(len(self.total)))
 
-        if lanes and subgroups.radix * len(self.total) * width > _MOST_READ and not self.statement.running:
+        is_many = subgroups.radix * len(self.total) * width > _MOST_READ and subgroups.radix.bit_count() == 1
+        if lanes and is_many and not self.statement.running:
             lanes = lanes._replace(radix=min(lanes.radix, subgroups.radix))
             own = self.lane.lane // lanes.stride % lanes.radix
             self.total = self._merged([share(own + n) for n in range(0, subgroups.radix, lanes.radix)], point)

@@ -10,7 +10,7 @@ Every node is safe to evaluate anywhere: a load carries its own bounds, and give
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeAlias
@@ -50,6 +50,20 @@ class Scalar(metaclass=Interned):
     def symbols(self) -> frozenset[Symbol]:
         """The sizes and the free variables."""
         return self._inherited_symbols()
+
+    @cached_property
+    def descendants(self) -> tuple[Scalar, ...]:
+        """Each once, children first. The passes ask for those of the same roots again and again."""
+        found: dict[Scalar, None] = {}
+        stack = [(self, iter(self.children))]
+        while stack:
+            for child in stack[-1][1]:
+                if child not in found:
+                    stack.append((child, iter(child.children)))
+                    break
+            else:
+                found[stack.pop()[0]] = None
+        return tuple(found)[:-1]
 
     @cached_property
     def depth(self) -> int:
@@ -349,17 +363,10 @@ _SIZE_ARITHMETIC: dict[str, Callable[[Index, Index], Index]] = {
 TRUE, FALSE = literal(True, DType.BOOL), literal(False, DType.BOOL)
 
 
-def walk(*roots: Scalar) -> Iterator[Scalar]:
+def walk(*roots: Scalar) -> Iterable[Scalar]:
     """Every node once, children first."""
-    seen: set[Scalar] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((child, False) for child in reversed(node.children))]
+    nodes = [node for root in roots for node in (*root.descendants, root)]
+    return nodes if len(roots) == 1 else dict.fromkeys(nodes)
 
 
 def loads(*roots: Scalar) -> list[Load]:
@@ -367,20 +374,22 @@ def loads(*roots: Scalar) -> list[Load]:
 
 
 def reductions(*roots: Scalar) -> list[Reduction]:
-    return [node for node in walk(*roots) if isinstance(node, Reduction)]
+    return [node for node in walk(*(root for root in roots if root.depth)) if isinstance(node, Reduction)]
 
 
 def rewrite(root: Scalar, rule: Transform) -> Scalar:
     """Apply `rule` to every node, after its children."""
     results: dict[Scalar, Scalar] = {}
     for node in walk(root):
-        changed = any(results[child] is not child for child in node.children)
+        changed = tuple(map(results.__getitem__, node.children)) != node.children
         results[node] = rule(node.rebuild(results.__getitem__, {}) if changed else node)
     return results[root]
 
 
 def replace(root: Scalar, replacements: dict[Scalar, Scalar]) -> Scalar:
     """Swap whole nodes, outermost first."""
+    if not replacements:
+        return root
     results = dict(replacements)
 
     def visit(node: Scalar) -> Scalar:
