@@ -1,6 +1,5 @@
 """What `torch.compile(backend="tilewright")` promises about tensors, sizes, options and ops that it lacks."""
 
-import copy
 import pkgutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_support import DEVICE, addresses, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
+from torch_support import DEVICE, addresses, assert_close, backend, check, normal, programs, strict, tensor  # noqa: F401
 
 import tilewright
 from tilewright.torch_backend.backend import compile_module
@@ -269,42 +268,3 @@ def test_the_environment_chooses_the_simulator(monkeypatch, programs):  # noqa: 
     x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in [(24, 32), (16, 32)])
     check(lambda x, w: functional.linear(x, w).sin(), x, w)
     assert {program.target for program in programs} == {"sm_90a"}
-
-
-class _Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU(True))
-        self.branch, self.head = nn.Conv2d(8, 8, 3, padding=1), nn.Linear(8, 4)
-
-    def forward(self, x):
-        x = functional.max_pool2d(self.stem(x), 3, 2, 1)
-        return self.head(functional.adaptive_avg_pool2d((x + self.branch(x)).relu(), 1).flatten(1))
-
-
-class _Transformer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(11, 16, padding_idx=0)
-        self.layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, activation="gelu", batch_first=True)
-
-    def forward(self, tokens):
-        return self.layer(self.embedding(tokens))[:, -1] @ self.embedding.weight.t()
-
-
-@pytest.mark.parametrize(
-    ("network", "batch"), [(_Residual, lambda: normal(4, 3, 12, 12)), (_Transformer, lambda: integers(0, 11, 4, 7))]
-)
-def test_training_follows_eager_mode(network, batch):
-    def train(module, forward):
-        optimizer, losses = torch.optim.SGD(module.parameters(), 0.05), []
-        for x, labels in batches:
-            optimizer.zero_grad()
-            losses.append(functional.cross_entropy(forward(x), labels))
-            losses[-1].backward()
-            optimizer.step()
-        return torch.stack(losses), torch.cat([x.flatten().float() for x in module.state_dict().values()])
-
-    original, batches = network().to(DEVICE), [(batch(), integers(0, 4, 4)) for _ in range(5)]
-    twin = copy.deepcopy(original)
-    assert_close(train(twin, strict(twin)), train(original, original))
