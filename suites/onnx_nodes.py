@@ -1,12 +1,13 @@
 """Runs the node tests of the installed onnx package, with all inputs given at run time.
 
-    python suites/onnx_nodes.py [--target T] [--device sim] [--jobs N] [--every N] [--quiet] [PATTERN ...]
+    python suites/onnx_nodes.py [--target T] [--device sim] [--jobs N] [--every N] [--dynamic] [--quiet] [PATTERN ...]
 
 A test is right, refused with a `tilewright.Error`, or wrong; a crash is wrong too. Any wrong one gives exit status 1.
 Two kinds cannot meet their stored values: those that draw random numbers, and the disputed ones in OTHER_REFERENCES.
 """
 
 import argparse
+import copy
 import functools
 import multiprocessing
 import re
@@ -107,11 +108,21 @@ def _compare(case, model, inputs, expected):
     return RIGHT
 
 
-def run_case(name, **where):
+def _with_dynamic_sizes(model):
+    """Each axis of a float input that is longer than 1 gets a size of its own."""
+    model = copy.deepcopy(model)
+    for kind in (x.type.tensor_type for x in model.graph.input):
+        for axis in kind.shape.dim if "FLOAT" in onnx.TensorProto.DataType.Name(kind.elem_type) else ():
+            if axis.dim_value > 1:
+                axis.ClearField("dim_value")
+    return model
+
+
+def run_case(name, dynamic=False, **where):
     """The verdict, and the reason for it."""
     case = cases()[name]
     try:
-        model = tilewright.compile(case.model, **where)
+        model = tilewright.compile(_with_dynamic_sizes(case.model) if dynamic else case.model, **where)
         return min(_compare(case, model, *map(_arrays, data)) for data in case.data_sets), ""
     except (AssertionError, SimulationError, VerificationError) as error:
         return WRONG, " ".join(str(error).split())[:400]
@@ -128,10 +139,14 @@ def main():
     parser.add_argument("--device")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run only each Nth test")
+    parser.add_argument("--dynamic", action="store_true", help="compile without knowing the sizes of float inputs")
     parser.add_argument("--quiet", action="store_true", help="list only the wrong ones")
     options = parser.parse_args()
     names = [name for name in sorted(cases()) if re.search("|".join(options.patterns), name)][:: options.every]
-    run, counts = functools.partial(run_case, target=options.target, device=options.device), Counter()
+    run, counts = (
+        functools.partial(run_case, dynamic=options.dynamic, target=options.target, device=options.device),
+        Counter(),
+    )
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(run, names, chunksize=4) if options.jobs > 1 else map(run, names)
         for name, (verdict, reason) in zip(names, results, strict=True):

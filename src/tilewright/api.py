@@ -27,7 +27,7 @@ from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.plan import PlannedProgram, format_plan
 from tilewright.planning import plan_program
-from tilewright.program import Program
+from tilewright.program import CALL_SEED, Program
 from tilewright.runtime.binding import Executable
 from tilewright.runtime.cpu_control import PlannedCpuExecutable
 from tilewright.simulator.executable import PlannedSimulatedExecutable
@@ -164,8 +164,8 @@ def import_source(content: Content, sizes: Mapping[str, int]) -> Graph:
     """A graph that the interpreter can run."""
     with record_controls({}) as controls:
         graph = _import(content, sizes)
-    if controls:
-        raise Error("the model has control flow or sizes that depend on data, so the interpreter cannot check it")
+    if controls or any(x.name == CALL_SEED for x in graph.inputs):
+        raise Error("the interpreter cannot check a model with control flow, sizes from data, or random numbers")
     return graph
 
 

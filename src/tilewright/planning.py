@@ -84,11 +84,10 @@ class _Cutter:
         return self.value_count - 1
 
     def _is_rebuilt(self, x: Tensor) -> bool:
-        if x not in self._from_constants:
-            for y in in_order([x]):
-                is_constant = not isinstance(y, Input) and all(map(self._from_constants.__getitem__, y.operands))
-                self._from_constants[y] = is_constant
-        return self._from_constants[x] or (isinstance(x, Structured) and x.is_view)
+        known = self._from_constants
+        for y in in_order([x], skipped=known):
+            known[y] = not isinstance(y, Input) and all(known[operand] for operand in y.operands)
+        return known[x] or (isinstance(x, Structured) and x.is_view)
 
     def _export(self, segment: _Segment, x: Tensor) -> int:
         if x not in segment.outputs:
@@ -177,13 +176,8 @@ class _Cutter:
         """A scatter into a loop's state then touches only what it updates."""
         for number, (old, new) in enumerate(zip(state, results, strict=False)):
             is_update = isinstance(new, Assembled) and new.pieces[0].tensor is old and new.shape == old.shape
-            if (
-                is_update
-                and new in last.outputs
-                and old in last.inputs
-                and old not in results
-                and results.count(new) == 1
-            ):
+            is_alone = old not in results and results.count(new) == 1
+            if is_update and is_alone and new in last.outputs and old in last.inputs:
                 values[number] = last.outputs[new] = self.values[old]
 
     def _branch(self, scope: _Scope, steps: list[Step], branch: Branch) -> None:

@@ -21,8 +21,8 @@ def hard_sigmoid(x: Scalar, slope: float, shift: float) -> Scalar:
     return clamp(x * slope + shift, 0, 1)
 
 
-def exponential_linear(x: Scalar, alpha: float, scale: float = 1, input_scale: float = 1) -> Scalar:
-    return special.exponential_linear(x, *(literal(value, x.dtype) for value in (alpha, scale, input_scale)))
+def exponential_linear(x: Scalar, alpha: float, scale: float = 1) -> Scalar:
+    return special.exponential_linear(x, *(literal(value, x.dtype) for value in (alpha, scale, 1)))
 
 
 def softplus(x: Scalar) -> Scalar:

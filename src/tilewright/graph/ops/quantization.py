@@ -53,6 +53,8 @@ def round_into(x: Tensor, zero: Tensor | None, lowest: int, highest: int) -> Ten
 
 def quantize(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
     """`x` has been divided by the scale."""
+    if dtype.is_float or dtype is DType.BOOL or dtype.bytes > 4:
+        raise Error(f"cannot quantise to {dtype}; use an integer type of up to 32 bits")
     limits = np.iinfo(dtype.numpy)
     return cast(round_into(x, zero, limits.min, limits.max), dtype)
 

@@ -11,12 +11,7 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import Value
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import (
-    arranging,
-    contractions,
-    scatters,
-    views,
-)
+from tilewright.graph.ops import arranging, contractions, scatters, views
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.ops.views import At, with_axis

@@ -8,10 +8,7 @@ from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import Coded, any_type
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    codes,
-    elementwise,
-)
+from tilewright.graph.ops import codes, elementwise
 from tilewright.graph.ops.codes import Format
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.scalar import apply, select

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.operators.layers import covered, kernel_of, stated_windows, windows_of
 from tilewright.graph import scalar
@@ -63,11 +64,12 @@ def _columns_to_image(node: Node) -> Tensor:
 @translates("DeformConv")
 def _deformable_convolution(node: Node) -> Tensor:
     x, weight, groups = node[0], node[1], as_index(node.attribute("offset_group", 1))
+    elementwise.require_floats(x)
     windows = windows_of(node, weight.shape[2:])
     space, taps = output_sizes(x, windows), product(weight.shape[2:])
     assume_equal(x.shape[1] // groups * groups, x.shape[1], f"{x.shape[1]} channels do not make {groups} offset groups")
-    offsets = views.reshape(node[2], [x.shape[0], groups, taps, as_index(len(space)), *space])
-    mask = views.reshape(node[4], [x.shape[0], groups, taps, *space]) if node.optional(4) else None
+    offsets = views.reshape(cast(node[2], x.dtype), [x.shape[0], groups, taps, as_index(len(space)), *space])
+    mask = views.reshape(cast(node[4], x.dtype), [x.shape[0], groups, taps, *space]) if node.optional(4) else None
     patches = arranging.merge_axes(detection.deformed_patches(x, offsets, mask, windows, str(node)), 1, 1 + len(space))
     weight = views.reshape(weight, [weight.shape[0], weight.shape[1] * taps, *[ONE] * len(space)])
     points = [Window(ONE)] * len(space)
@@ -84,6 +86,8 @@ def _align_regions(node: Node) -> Tensor:
     starts, ends = (views.flip(y, [1]) for y in arranging.parts(arithmetic(lambda v: v * scale - shift, boxes), 2))
     lengths = arithmetic(lambda low, high: high - low if shift else apply("maximum", high - low, 1), starts, ends)
     bins = node.attribute("output_height", 1), node.attribute("output_width", 1)
+    if min(bins) < 1:
+        raise Error(f"the output is {bins[0]} by {bins[1]}; both must be positive")
     samples, averages = max(node.attribute("sampling_ratio", 0), 0), node.choice("mode", "avg", "max") == "avg"
     return detection.align_regions(x, starts, lengths, node.of_rank(2, 1), bins, samples, averages, node.label)
 

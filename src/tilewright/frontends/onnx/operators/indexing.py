@@ -7,15 +7,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import (
-    arranging,
-    control,
-    division,
-    scatters,
-    selection,
-    sorting,
-    views,
-)
+from tilewright.graph.ops import arranging, control, division, scatters, selection, sorting, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.ops.views import At, normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select

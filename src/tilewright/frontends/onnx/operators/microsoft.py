@@ -13,16 +13,7 @@ from tilewright.frontends.onnx.operators.reductions import root_mean_square_norm
 from tilewright.frontends.onnx.values import Coded, folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    codes,
-    contractions,
-    elementwise,
-    quantization,
-    recurrent,
-    reductions,
-    selection,
-    views,
-)
+from tilewright.graph.ops import codes, contractions, elementwise, quantization, recurrent, reductions, selection, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Scalar

@@ -10,16 +10,9 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    activations,
-    division,
-    elementwise,
-    rounding,
-    special,
-    views,
-)
+from tilewright.graph.ops import activations, division, elementwise, rounding, special, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
-from tilewright.graph.scalar import Scalar, apply
+from tilewright.graph.scalar import Scalar, apply, select
 
 # Each function of floats, and the attributes that follow its argument, with their defaults.
 FUNCTIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
@@ -29,7 +22,7 @@ FUNCTIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
     "Asin": (special.arc_sine, {}),
     "Asinh": (special.inverse_hyperbolic_sine, {}),
     "Atanh": (special.inverse_hyperbolic_tangent, {}),
-    "Celu": (lambda x, alpha: activations.exponential_linear(x, alpha, input_scale=1 / alpha), {"alpha": 1}),
+    "Celu": (lambda x, alpha: select(x > 0, x, special.exp_minus_one(x / alpha) * alpha), {"alpha": 1}),
     "Cosh": (special.hyperbolic_cosine, {}),
     "Elu": (activations.exponential_linear, {"alpha": 1}),
     "Expm1": (special.exp_minus_one, {}),
@@ -69,11 +62,16 @@ _BINARY: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 _VARIADIC = {"Max": "maximum", "Min": "minimum", "Sum": "add"}
 
 TRANSLATORS |= {
-    **dict.fromkeys(_UNARY, lambda node: arithmetic(_UNARY[node.op], node[0])),
-    **dict.fromkeys(_BINARY, lambda node: arithmetic(_BINARY[node.op], node[0], node[1])),
     "Div": lambda node: arithmetic(partial(elementwise.divide, owner=str(node)), node[0], node[1]),
     "Where": lambda node: elementwise.where(node[0], node[1], node[2]),
 }
+
+
+@translates(*_UNARY, *_BINARY)
+def _arithmetic(node: Node) -> Tensor:
+    if node.op in ("Neg", "Sub"):  # or folding constants would try it first
+        elementwise.require_operation("subtract", node[0].dtype)
+    return arithmetic(_UNARY[node.op], node[0]) if node.op in _UNARY else arithmetic(_BINARY[node.op], node[0], node[1])
 
 
 @translates(*FUNCTIONS)

@@ -11,12 +11,7 @@ from tilewright.frontends.onnx.operators.casts import convert, numbers, type_at
 from tilewright.frontends.onnx.operators.layers import windows_of
 from tilewright.frontends.onnx.values import Coded, any_type, element_type
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    convolutions,
-    elementwise,
-    quantization,
-    views,
-)
+from tilewright.graph.ops import convolutions, elementwise, quantization, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE

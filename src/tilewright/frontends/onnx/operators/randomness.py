@@ -11,14 +11,7 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import element_type
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import (
-    elementwise,
-    random,
-    reductions,
-    scans,
-    sorting,
-    views,
-)
+from tilewright.graph.ops import elementwise, random, reductions, scans, sorting, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.scalar import Scalar, apply, index_value, select
 from tilewright.graph.sizes import assume_nonnegative

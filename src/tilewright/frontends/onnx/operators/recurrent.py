@@ -7,13 +7,7 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.operators.pointwise import FUNCTIONS
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    activations,
-    arranging,
-    elementwise,
-    recurrent,
-    views,
-)
+from tilewright.graph.ops import activations, arranging, elementwise, recurrent, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.scalar import Scalar, apply
 from tilewright.indexing.expression import as_index

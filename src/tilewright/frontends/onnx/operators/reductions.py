@@ -12,13 +12,7 @@ from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import element_type, elements_of
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import (
-    arranging,
-    elementwise,
-    reductions,
-    scans,
-    views,
-)
+from tilewright.graph.ops import arranging, elementwise, reductions, scans, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.ops.views import normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, apply, index_value, select
@@ -132,6 +126,7 @@ def _scan(node: Node) -> Tensor:
 
 @translates("LpNormalization")
 def _normalize(node: Node) -> Tensor:
+    elementwise.require_floats(node[0])
     x, norm = node[0], _norm(node[0], [node.axis(-1)], node.attribute("p", 2))
     return pointwise(lambda value, norm: scalar.cast(select(norm.equals(0), 0, widen(value) / norm), x.dtype), x, norm)
 

@@ -12,11 +12,7 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import Value
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    arranging,
-    control,
-    views,
-)
+from tilewright.graph.ops import arranging, control, views
 from tilewright.graph.ops.elementwise import cast
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, index_value
@@ -129,7 +125,9 @@ def _scan(node: Node) -> list[Tensor]:
         return _scan_over(node, node.operands, captured)
     if node.optional(0):
         raise Error("sequence_lens is not supported; convert the model to opset 9 or later")
-    inputs = _tensors(node.inputs[1:])
+    inputs = [node[position] for position in range(1, max(2, len(node.inputs)))]
+    if not all(x.rank for x in inputs):
+        raise Error("each input needs a batch axis")
     for x in inputs:
         assume_equal(x.shape[0], inputs[0].shape[0], "the inputs must have one batch size")
 

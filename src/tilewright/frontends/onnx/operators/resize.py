@@ -13,12 +13,7 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import elements_of, folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import (
-    control,
-    quantization,
-    resizing,
-    views,
-)
+from tilewright.graph.ops import control, elementwise, quantization, resizing, views
 from tilewright.graph.ops.elementwise import cast, widen
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, Scalar, apply, index_value, select
@@ -55,11 +50,8 @@ class _Axis:
         scale = self.new / self.old
         if isinstance(scale, Literal) and float(scale.value).is_integer():
             return int(scale.value)
-        return (
-            (self.count // self.length).constant
-            if self.count % self.length is ZERO and self.old is _real(self.length)
-            else None
-        )
+        is_by_sizes = self.old is _real(self.length) and self.count % self.length is ZERO
+        return (self.count // self.length).constant if is_by_sizes else None
 
     def coordinate(self, transform: str, owner: str, position: Index) -> Scalar:
         new, length, count = (_real(size, self.new.dtype) for size in (position, self.length, self.count))
@@ -88,7 +80,8 @@ class _Axis:
 def _given(node: Node, position: int, count: int) -> list[Scalar]:
     if node.optional(position) is None or node.of_known_length(position).size is ZERO:
         return []
-    return elements_of(folded(node.shaped(position, count)))
+    elementwise.require_floats(node[position])
+    return list(map(widen, elements_of(folded(node.shaped(position, count)))))
 
 
 def _by_scale(length: Index, scale: Scalar, region: tuple[Scalar, Scalar] | None, name: str) -> _Axis:
@@ -107,14 +100,17 @@ def _by_scale(length: Index, scale: Scalar, region: tuple[Scalar, Scalar] | None
 def _axes(node: Node, crops: bool) -> dict[int, _Axis]:
     x = node[0]
     axes = [normalize_axis(axis, x.rank) for axis in node.attribute("axes", range(x.rank))]
-    lengths, edges = [x.shape[axis] for axis in axes], list(map(widen, _given(node, 1, 2 * len(axes)))) if crops else []
-    regions = [(edges[n], edges[n + len(axes)]) if edges else None for n in range(len(axes))]
+    lengths = [x.shape[axis] for axis in axes]
+    edges = _given(node, 1, 2 * len(axes)) if crops else []
+    if crops and not edges:
+        raise Error(f"{_CROP} needs a region of interest")
+    regions = [(edges[n], edges[n + len(axes)]) if crops else None for n in range(len(axes))]
     scales: list[Scalar] = [scalar.literal(value, DType.FLOAT32) for value in node.attribute("scales", [])]
     if scales := scales or _given(node, 2 if node.opset >= 11 else 1, len(axes)):
         if len(scales) != len(axes):
             raise Error(f"there are {len(scales)} scales for {len(axes)} axes; give one for each")
-        fields = zip(axes, lengths, scales, regions, strict=True)
-        return {axis: _by_scale(*rest, f"{node.label}.{axis}") for axis, *rest in fields}  # type: ignore[arg-type, call-arg]
+        labels = (f"{node.label}.{axis}" for axis in axes)
+        return dict(zip(axes, map(_by_scale, lengths, scales, regions, labels), strict=True))
     node.shaped(3, len(axes))
     counts = node.sizes("sizes", 3)
     ratios = list(zip(counts, lengths, strict=True))
@@ -133,10 +129,8 @@ def _axes(node: Node, crops: bool) -> dict[int, _Axis]:
 def _resize(node: Node) -> Tensor:
     x, mode, is_old = node[0], node.choice("mode", "nearest", "linear", "cubic"), node.opset < 11
     transforms = ("asymmetric",) if is_old else (*_TRANSFORMS, "tf_half_pixel_for_nn", _CROP)
-    transform, rounding = (
-        node.choice("coordinate_transformation_mode", *transforms),
-        node.choice("nearest_mode", *_ROUNDINGS),
-    )
+    transform = node.choice("coordinate_transformation_mode", *transforms)
+    rounding = node.choice("nearest_mode", *_ROUNDINGS)
     is_floored = transform == "asymmetric" and (is_old or rounding == "floor")
     repeats = mode == "nearest" and (is_floored or (transform in _TRANSFORMS[:3] and rounding.startswith("round")))
     kernel = resizing.LINEAR if mode == "linear" else resizing.cubic(node.attribute("cubic_coeff_a", -0.75))

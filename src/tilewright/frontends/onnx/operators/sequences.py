@@ -6,10 +6,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import Value, tensors_in
 from tilewright.graph.ir import Constant, Tensor
-from tilewright.graph.ops import (
-    arranging,
-    views,
-)
+from tilewright.graph.ops import arranging, views
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.indexing.expression import as_index
 

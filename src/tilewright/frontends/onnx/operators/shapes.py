@@ -11,12 +11,7 @@ from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import Coded, array_of, constant, element_type
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import (
-    arranging,
-    control,
-    elementwise,
-    views,
-)
+from tilewright.graph.ops import arranging, control, elementwise, views
 from tilewright.graph.ops.elementwise import cast, widen
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, apply, index_value, select
