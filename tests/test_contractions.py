@@ -137,3 +137,16 @@ def test_projections_of_one_input_are_one_launch(gpu):
     x = normal(70, 64)
     model = check(model_of(function, x), gpu, [x], split="off")
     assert sum(bool(launch.kernel.tensor_maps) for launch in model.program.launches) == 1
+
+
+@pytest.mark.parametrize("keeps_first", [False, True])
+def test_the_two_products_of_a_gated_layer_are_one_launch(gpu, keeps_first):
+    def function(b, x, gate, up):
+        first = b.Gemm(x, up, transB=1)
+        gated = b.Mul(b.Sigmoid(b.Gemm(x, gate, transB=1)), first)
+        return (gated, first) if keeps_first else gated
+
+    arrays = [
+        normal(*shape, seed=n, dtype=np.float16) / 4 for n, shape in enumerate([(70, 136), (600, 136), (600, 136)])
+    ]
+    assert len(check(model_of(function, *arrays), gpu, arrays, tolerance=2e-3).program.launches) == 1

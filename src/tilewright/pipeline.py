@@ -24,6 +24,7 @@ from tilewright.dispatch.matrix_vector import recompute_vectors, sweep_vector_pr
 from tilewright.dispatch.merging import merge_calls
 from tilewright.dispatch.overwriting import overwrite_inputs
 from tilewright.dispatch.packing import pack_constants
+from tilewright.dispatch.pairing import pair_contractions
 from tilewright.dispatch.precision import narrow_contractions
 from tilewright.dispatch.redirecting import redirect_stores
 from tilewright.dispatch.siblings import join_chains
@@ -73,6 +74,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
+    calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))
 
     with Linker(target, options.simulated, trace) as linker:
         ranked = linker.queue.rank(dict.fromkeys(call.dispatch for call in calls), target, options.split)

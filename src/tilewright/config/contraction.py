@@ -94,6 +94,10 @@ class ContractionSchedule:
         """The left and right tiles, each with its free run first and the depth second."""
         return self._operand(0, self.contraction.left), self._operand(1, self.contraction.right)
 
+    @cached_property
+    def twin_operands(self) -> tuple[Staged, ...]:
+        return tuple(self._operand(1, right) for _, right in self.contraction.twins)
+
     def _operand(self, axis: int, value: Scalar) -> Staged:
         runs, tile = (self.runs[axis], self.runs[2]), (self.config.workgroup[axis], self.config.reduction)
         minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
@@ -140,7 +144,7 @@ class ContractionSchedule:
 
     @property
     def stage_bytes(self) -> int:
-        return sum(operand.bytes for operand in self.operands[bool(self.config.halo_stages) :])
+        return sum(operand.bytes for operand in self.operands[bool(self.config.halo_stages) :] + self.twin_operands)
 
     @property
     def staging_bytes(self) -> int:

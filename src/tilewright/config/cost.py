@@ -131,13 +131,14 @@ class Estimate:
         self.row_tiles, self.column_tiles = -(-self.rows // (height * cluster)) * cluster, -(-self.columns // width)
         self.tiles = value(trip_count(schedule.contraction.batch)) * self.row_tiles * self.column_tiles
         self.is_static = not sizes
+        self.products = 1 + len(schedule.contraction.twins)
         self.taps = schedule.taps_per_halo
         self.steps = -(-self.depth // (self.config.reduction * self.taps))
         self.traffic = sum(value(buffer.size) * buffer.dtype.bytes for buffer in dispatch.parameters)
         if self.target.is_cpu:
             return
         self.copies = [_Copy.of(operand, sizes) for operand in schedule.operands]
-        self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes
+        self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes * self.products
         self.result_bytes = height * width * sum(x.buffer.dtype.bytes for x in schedule.dispatch.results)
         piece = schedule.result_pieces[0]
         self.result_rows = sum(height * width / (x.layout.panel_width if x else 8) for x in schedule.result_pieces)
@@ -183,17 +184,17 @@ class Estimate:
     def _gpu_tiles(self, tiles: int, steps: int, moving: float, weights: Weights) -> float:
         config, target = self.config, self.target
         (height, width), depth = config.workgroup, config.reduction
-        arithmetic = height * width * depth / (self.instruction or target).products_per_cycle
+        arithmetic = self.products * height * width * depth / (self.instruction or target).products_per_cycle
         if self.instruction:
             sides = zip((self.instruction.rows, config.subgroup[1]), self.narrow_operands, strict=True)
             per_instruction = (
                 sum(count * (1 + weights.narrow_read * is_narrow) for count, is_narrow in sides) * depth * 2
             )
-            reading = height // self.instruction.rows * config.grid[1] * per_instruction
+            reading = self.products * height // self.instruction.rows * config.grid[1] * per_instruction
         else:
             arithmetic, reading = arithmetic * (1 + 6 / config.subgroup[0] + 6 / config.subgroup[1]), 0
         left, right = self.copies
-        copying = left.cycles(weights) / self.taps + right.cycles(weights)
+        copying = left.cycles(weights) / self.taps + right.cycles(weights) * self.products
         copying *= 2 if self.halves_panels else 1  # the multicast of a narrow panel is slow
         staging = (reading + weights.staged_write * self.staged_bytes) / LINE_BYTES
 
@@ -217,7 +218,8 @@ class Estimate:
         # Units that ask for the same tile at the same time are partly served together.
         alone = [1 + weights.unshared / count for count in (self.column_tiles, self.row_tiles)]
         per_step = (
-            left.chip_cycles(weights) * alone[0] / self.taps + right.chip_cycles(weights) * alone[1] / config.cluster
+            left.chip_cycles(weights) * alone[0] / self.taps
+            + right.chip_cycles(weights) * self.products * alone[1] / config.cluster
         )
         fetching = tiles * steps * per_step
         busiest = _busiest(weights.memory_sharpness, computing, moving, fetching) + weights.chip_power * fetching

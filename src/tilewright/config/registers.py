@@ -38,7 +38,11 @@ def plan_registers(schedule: ContractionSchedule) -> RegisterPlan:
     reads = (load for load in schedule.epilogue_loads if load not in staged)
     working = _WORKING + sum(_FOR_A_TILE if load.symbols >= loops else _FOR_A_VECTOR for load in reads)
     working += _FOR_A_TILE * (len(schedule.dispatch.results) - 1)
-    accumulators = math.prod(config.workgroup) // (schedule.consumer_subgroups * target.lanes)
+    accumulators = (
+        math.prod(config.workgroup)
+        * (1 + len(schedule.contraction.twins))
+        // (schedule.consumer_subgroups * target.lanes)
+    )
     return share_registers(
         target, schedule.consumer_subgroups, config.occupancy, accumulators, working, schedule.has_lane_copies
     )

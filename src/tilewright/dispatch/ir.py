@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.buffers import Buffer, Space
-from tilewright.dispatch.chain import Chain, classify_chain
+from tilewright.dispatch.chain import Chain, classify_chain, products_in
 from tilewright.errors import verify_that
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
@@ -150,6 +150,7 @@ class Contraction:
     batch: Loops
     rows: Loops
     columns: Loops
+    twins: tuple[tuple[Scalar, Scalar], ...]  # more products of the same left operand, each with its right one
 
     @property
     def depth(self) -> Loops:
@@ -233,7 +234,7 @@ def read(buffer: Buffer, offset: Index) -> Scalar:
 def _classify(dispatch: Dispatch) -> Contraction | None:
     """None unless tiles would reuse an operand: a depthwise convolution or a dot product is a plain reduction."""
     nodes = scalar.reductions(*dispatch.values)
-    if len(nodes) != 1 or not isinstance(node := nodes[0], Contract):
+    if not nodes or not isinstance(node := nodes[0], Contract) or products_in(*nodes):
         return None
     left, right = node.children
     rows = tuple(loop for loop in dispatch.loops if loop in left.symbols - right.symbols)
@@ -248,7 +249,9 @@ def _classify(dispatch: Dispatch) -> Contraction | None:
     if free[-1] in rows:
         left, right, rows, columns = right, left, columns, rows
     rows, columns = (tuple(sorted(loops, key=lambda loop: not _is_tap(loop, node))) for loops in (rows, columns))
-    return Contraction(node, left, right, tuple(loop for loop in dispatch.loops if loop not in free), rows, columns)
+    batch = tuple(loop for loop in dispatch.loops if loop not in free)
+    twins = tuple((x, side) for x in nodes[1:] if left in x.children for side in x.children if side is not left)
+    return Contraction(node, left, right, batch, rows, columns, twins) if len(twins) == len(nodes) - 1 else None
 
 
 def fullest_offsets(node: Scalar) -> list[Index]:

@@ -28,7 +28,7 @@ _SHORT, _LONG = 32, 1024
 def can_split(dispatch: Dispatch) -> bool:
     """No reduction may need another, and no result that needs one may be stored more than once a row."""
     if dispatch.contraction:
-        return True
+        return not dispatch.contraction.twins
     nodes = scalar.reductions(*dispatch.values)
     if not nodes or any(node.depth > 1 or isinstance(node, Scan | Contract) for node in nodes):
         return False

@@ -126,17 +126,24 @@ class _Generator:
         accumulator = Fragment("accumulator", DType.FLOAT32, self.schedule.accumulator)
         (height, width), depth, cluster = self.config.workgroup, self.config.reduction, self.config.cluster
         if self.schedule.matrix:
-            drain: Statement = Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth)
+            drain: Block = (Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth),)
         else:
-            drain = _multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL)
+            drain = (_multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL),)
+        known: dict[Scalar, Scalar] = {self.schedule.contraction.node: accumulator}
         fill_right = right.fill(self.number % cluster, cluster)
+        for (node, _), operand in zip(self.schedule.contraction.twins, self.schedule.twin_operands, strict=True):
+            twin = Stage(f"twin_tile{len(known)}", operand, right.corner, self.ring, self.target)
+            known[node] = sums = Fragment(f"accumulator{len(known)}", DType.FLOAT32, accumulator.layout)
+            drain += (Mma(sums, left.view((height, depth)), twin.view((width, depth)), depth),)
+            fill_right += twin.fill(self.number % cluster, cluster)
+            self.staged.append(twin.buffer)
+        zeroing = [Assign(sums, _ZERO) for sums in known.values() if isinstance(sums, Fragment)]
         if self.left_ring is self.ring:
-            products = self._reduction_loop((*left.fill(), *fill_right), (drain,))
+            products = self._reduction_loop((*left.fill(), *fill_right), drain)
         else:
-            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, (drain,))))
+            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, drain)))
             products = self._reduction_loop(left.fill(), (taps,))
 
-        known: dict[Scalar, Scalar] = {self.schedule.contraction.node: accumulator}
         (row, column), fills = accumulator.layout.coordinates, []
         for ring, staged, corner, at in (
             (Ring("vectors", self.config.vector_stages), self.schedule.epilogue_vectors, ZERO, ZERO),
@@ -151,7 +158,7 @@ class _Generator:
         epilogue = self._epilogue(accumulator.layout, (ZERO, ZERO), known)
         for fill in fills:
             epilogue = (Drain(fill.ring, epilogue),)
-        return (Assign(accumulator, _ZERO), products, *fills, *epilogue)
+        return (*zeroing, products, *fills, *epilogue)
 
     def _in_turn(self) -> Block:
         (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup
