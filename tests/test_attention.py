@@ -10,7 +10,13 @@ import torch.nn.functional as F  # noqa: N812
 from support import Builder, check
 from torch_support import DEVICE, assert_close, backend, normal, programs, strict  # noqa: F401
 
+import tilewright
 from tilewright import pipeline
+from tilewright.dtypes import DType
+from tilewright.graph.ir import Input
+from tilewright.graph.ops.attention import Attention
+from tilewright.graph.sizes import collect_assumptions
+from tilewright.indexing.expression import ONE, as_index
 
 
 @pytest.fixture(autouse=True)
@@ -156,3 +162,35 @@ def test_attention_that_a_file_spells_out_is_fused(gpu, guarded):
     arrays[3][7] = -np.inf
     model = check(b.model(b.MatMul(weights, value)), gpu, arrays, tolerance=4e-3)
     assert len(model.program.launches) == 1
+
+
+def test_long_float32_attention_keeps_its_scores_on_chip_and_its_accuracy(chains):
+    arguments = _operands(100, 100, 12, heads=1, dtype=torch.float32)
+    _check(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *arguments)
+    assert chains == [(1, 1), (2, 1), (2, 2)]
+
+
+def test_an_exported_program_keeps_its_attention_whole(chains):
+    class Module(torch.nn.Module):
+        def forward(self, *operands):
+            return F.scaled_dot_product_attention(*operands, is_causal=True).transpose(1, 2).flatten(2)
+
+    arguments = [x.cpu() for x in _operands(70, 70, 32, grad=False, dtype=torch.float16)]
+    (result,) = tilewright.compile(torch.export.export(Module(), tuple(arguments)))(*arguments)
+    assert_close(torch.from_numpy(result), Module()(*arguments))
+    assert chains == [(1, 1)]
+
+
+def test_a_graph_that_is_left_to_pytorch_can_still_run_the_operator():
+    def function(*operands):
+        return torch.ops.tilewright.attention(*operands, None, None, 0.0, True, 0.25)[0]
+
+    _check(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *_operands(9, 9, 16), compiled=function)
+
+
+def test_heads_that_cannot_be_shared_are_an_error():
+    query, key, value = (
+        Input(name, DType.FLOAT32, (as_index(n), ONE, ONE)) for name, n in zip("qkv", (3, 2, 2), strict=True)
+    )
+    with collect_assumptions(), pytest.raises(tilewright.Error, match="3 heads of the query cannot share 2"):
+        Attention(query, key, value, 1).forward()

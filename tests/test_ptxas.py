@@ -48,6 +48,10 @@ def _bottlenecks(b, x):
     return networks.bottleneck(b, networks.bottleneck(b, x, 256, 512, stride=2), 512, 512)
 
 
+def _attention(b, query, key, value):
+    return b.MatMul(b.Softmax(b.MatMul(query, b.Transpose(key, perm=[0, 1, 3, 2]))), value)
+
+
 MODELS = {
     "bf16 4096": lambda: _matmul(4096, 4096, 4096, bfloat16),
     "f32 4096": lambda: _matmul(4096, 4096, 4096, np.float32),
@@ -60,6 +64,11 @@ MODELS = {
     "bf16 bottlenecks": lambda: _model(_bottlenecks, [64, 256, 56, 56]),
     "f32 bottlenecks": lambda: _model(_bottlenecks, [8, 256, 56, 56]),
     "bf16 stem": lambda: _model(lambda b, x: networks.convolution_with_norm(b, x, 3, 64, 7, 2), [64, 3, 224, 224]),
+    "bf16 attention": lambda: _model(_attention, *[[8, 12, "length", 128]] * 3),
+    "f32 attention": lambda: _model(_attention, *[[8, 12, 1000, 64]] * 3),
+    "bf16 perceptron": lambda: _model(
+        lambda b, x: networks.linear(b, b.Gelu(networks.linear(b, x, 96, 384)), 384, 96), [50000, 96]
+    ),
     "softmax": lambda: _model(lambda b, x: b.Softmax(x), ["rows", "columns"]),
     "layer norm": lambda: _model(lambda b, x: networks.spelled_out_layer_norm(b, x, 768), [4096, 768]),
     "position": lambda: _model(lambda b, x: b.ArgMax(x, axis=1), [4, 1_000_003]),

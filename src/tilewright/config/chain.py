@@ -6,31 +6,30 @@ The operands that stay for all keys have `halo_stages` slots, and those that pas
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
-import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.config.contraction import BARRIER_BYTES, smallest_stride
+from tilewright.config.contraction import BARRIER_BYTES, FMA_LANES, FMA_UNROLL, PRODUCER_SUBGROUPS, smallest_stride
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.registers import RegisterPlan, share_registers
-from tilewright.config.staged import Staged, stage_matrix, stage_result_piece
-from tilewright.dispatch.chain import Chain
+from tilewright.config.staged import LINE_BYTES, STAGING_ALIGNMENT, Staged, stage_matrix, stage_result_piece
+from tilewright.dispatch.chain import WIDEST, Chain
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.weights import Weights
+from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Contract, Scalar
-from tilewright.indexing.expression import Symbol, round_up
-from tilewright.indexing.layout import Layout
+from tilewright.indexing.expression import round_up
+from tilewright.indexing.layout import Layout, PanelLayout
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import count_at, trip_count
+from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction, Target
 
 _WORKING_REGISTERS = 32  # for addresses, and each row's statistics
+_FMA_OPERANDS = 56  # registers that hold them for several steps of the depth
 _LEAN_PRODUCER = 24  # registers; enough to start copies and fetch a vector
 _VECTOR_SLOT_BYTES = 1024
+_FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -45,9 +44,8 @@ class ChainSchedule:
         return self.dispatch.chain
 
     @property
-    def matrix(self) -> MatrixInstruction:
-        assert self.target.matrix
-        return self.target.matrix
+    def matrix(self) -> MatrixInstruction | None:
+        return self.target.matrix_for(self.chain.products[0].left.dtype)
 
     @property
     def teams(self) -> int:
@@ -55,11 +53,11 @@ class ChainSchedule:
 
     @property
     def consumer_subgroups(self) -> int:
-        return self.teams * self.matrix.subgroups
+        return self.teams * (self.matrix.subgroups if self.matrix else 1)
 
     @cached_property
     def rows(self) -> Run:
-        return Run(_tiled_rows(self.chain, self.matrix))
+        return Run(tiled_rows(self.chain))
 
     @property
     def outer_loops(self) -> Loops:
@@ -75,13 +73,21 @@ class ChainSchedule:
 
     @property
     def weights(self) -> Weights:
-        return Weights.of(self.chain, self.rows.loops)
+        return Weights.of(self.chain, self.rows.loops, bool(self.matrix))
 
-    def layout(self, columns: int) -> Layout:
-        return self.matrix.accumulator_layout((self.teams, 1), (self.config.subgroup[0], columns))
+    def layout(self, columns: int, vector: int) -> Layout:
+        if self.matrix:
+            return self.matrix.accumulator_layout((self.teams, 1), (self.config.subgroup[0], columns))
+        return Layout.blocked((self.config.workgroup[0], columns), (self.teams, 1), FMA_LANES, (1, vector))
+
+    @property
+    def exchange(self) -> PanelLayout:
+        """Without a matrix instruction, where lanes leave the weights for each other. The padding spreads the banks."""
+        row = self.config.reduction + FMA_LANES[1]
+        return PanelLayout(self.config.workgroup[0], row, row)
 
     def depth_of(self, product: Contract) -> int:
-        return round_up(product.loops[0].extent, self.matrix.depth).offset
+        return round_up(product.loops[0].extent, self.matrix.depth if self.matrix else FMA_UNROLL).offset
 
     def _stage(self, value: Scalar, runs: tuple[Run, Run], tile: Pair, needs_zeros: bool) -> Staged:
         minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
@@ -115,6 +121,8 @@ class ChainSchedule:
 
     @cached_property
     def result_pieces(self) -> list[Staged | None]:
+        if not self.matrix:
+            return [None] * len(self.dispatch.results)
         rows, runs = self.matrix.rows // self.matrix.subgroups, (self.rows, self.columns)
         return [
             stage_result_piece(self.target.copy_engine, result, runs, (rows, self.config.workgroup[1]))
@@ -128,7 +136,7 @@ class ChainSchedule:
         """Whether a step's sums run beside the next step's weights. That takes registers for both."""
         products = [self.passing[x] for x in self.chain.products]
         has_own_tiles = all(self.passing[x] not in products for x in self.chain.sums)
-        can_lag = len(self.chain.sums) == len(self.chain.keys) == 1 and has_own_tiles
+        can_lag = bool(self.matrix) and len(self.chain.sums) == len(self.chain.keys) == 1 and has_own_tiles
         can_lag = can_lag and not self.keys.extent.is_below(self.config.reduction + 1)
         return can_lag and (plan := self._registers(lags=True)).accumulators + plan.working <= plan.consumer
 
@@ -148,9 +156,11 @@ class ChainSchedule:
 
     def _registers(self, lags: bool) -> RegisterPlan:
         step, sums = self.config.reduction, len(self.chain.sums)
-        accumulators = (sums * self.config.workgroup[1] + len(self.chain.products) * step) // 2
+        columns = sums * self.config.workgroup[1] + len(self.chain.products) * step
+        accumulators = columns * self.config.workgroup[0] // (self.consumer_subgroups * self.target.lanes)
         narrowed = step // 4 if lags or sums > 1 else step // 16  # otherwise they take the place of the products
-        working = _WORKING_REGISTERS + narrowed + step // 4 * self.weights.loads_for_each_element
+        working = _WORKING_REGISTERS + narrowed + step // 4 * min(self.weights.loads_for_each_element, 3)
+        working += 0 if self.matrix else _FMA_OPERANDS
         return share_registers(
             self.target, self.consumer_subgroups, 1, accumulators, working, self.has_lane_copies, _LEAN_PRODUCER
         )
@@ -162,112 +172,35 @@ class ChainSchedule:
         vectors = _VECTOR_SLOT_BYTES * len(self.weights.of_keys)
         results = sum(x.bytes for x in self.result_pieces if x) * config.store_stages * self.consumer_subgroups
         staying = sum(x.bytes for x in self.staying.values()) * config.halo_stages
+        results += 0 if self.matrix else round_up(self.exchange.size * DType.FLOAT32.bytes, STAGING_ALIGNMENT).offset
         return staying + (passing + vectors) * config.stages + results + BARRIER_BYTES
 
     def problem(self) -> str | None:
         config, matrix = self.config, self.matrix
         if problem := config.tiling_problem():
             return problem
-        width = _width(self.chain, matrix)
-        if config.subgroup != (matrix.rows, width) or config.workgroup[1] != width or self.teams > 3:
-            return f"up to 3 teams each take a tile of {(matrix.rows, width)}"
-        if config.reduction % matrix.depth or config.reduction > matrix.most_columns:
-            return f"a step is up to {matrix.most_columns} keys, in {matrix.depth}s"
+        width = width_of(self.chain, matrix)
+        if config.subgroup[1] != width or config.workgroup[1] != width:
+            return f"each team takes all {width} columns"
+        if self.consumer_subgroups % PRODUCER_SUBGROUPS or self.consumer_subgroups > 3 * PRODUCER_SUBGROUPS:
+            return f"there are {self.consumer_subgroups} consumer subgroups; use 4, 8 or 12"
+        if matrix and (config.subgroup[0] != matrix.rows or config.reduction % matrix.depth):
+            return f"{matrix.name} takes {matrix.rows} rows, and keys in {matrix.depth}s"
+        if config.subgroup[0] % FMA_LANES[0] or config.reduction % FMA_LANES[1] or config.reduction > WIDEST:
+            return f"lanes form a grid of {FMA_LANES}, and a step is at most {WIDEST} keys"
         if config.halo_stages < 1 or (config.occupancy, config.cluster) != (1, 1):
             return "a chain needs halo stages for its rows, and has a unit to itself"
-        if problem := self.registers.problem(max(width, config.reduction)):
+        if problem := self.registers.problem(max(width, config.reduction) if matrix else 0):
             return problem
         if self.staging_bytes > self.target.staging_bytes:
             return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {self.target.staging_bytes}"
         return None
 
 
-def _tiled_rows(chain: Chain, matrix: MatrixInstruction) -> Loops:
+def tiled_rows(chain: Chain) -> Loops:
     """Several loops share a tile only if the innermost would leave it mostly empty, as a decoder's heads do."""
-    return chain.rows if chain.rows and chain.rows[-1].extent.is_below(matrix.rows) else chain.rows[-1:]
+    return chain.rows if chain.rows and chain.rows[-1].extent.is_below(_FEW_ROWS) else chain.rows[-1:]
 
 
-def _width(chain: Chain, matrix: MatrixInstruction) -> int:
-    return round_up(trip_count(chain.columns), matrix.depth).offset
-
-
-_STEPS = 32, 64, 80, 96, 112, 128, 160, 176, 208, 256
-_SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1, 0)  # stages of each kind, best first
-_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 250, 1500, 2400
-_CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
-_MASK_CYCLES = 4  # more in a step that tests its elements
-_CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
-_EXPOSURE = 0.6  # and how much more of it shows without a lag
-_MOST_SHARES = 32
-_LONG = 32  # a dynamic number of keys is taken to be this many times the probe
-
-
-def choose_chain_config(
-    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
-) -> LoweringConfig:
-    options = {}
-    for schedule in _candidates(dispatch, target):
-        for count in [splits] if splits else _split_counts(schedule, sizes):
-            config = dataclasses.replace(schedule.config, splits=count)
-            config = dataclasses.replace(config, store_stages=0) if count > 1 else config
-            options[config] = _cycles(schedule, sizes, count)
-    return min(options, key=options.__getitem__)
-
-
-def _candidates(dispatch: Dispatch, target: Target) -> Iterator[ChainSchedule]:
-    assert dispatch.chain
-    assert target.matrix
-    rows, width = target.matrix.rows, _width(dispatch.chain, target.matrix)
-    height, keys = trip_count(_tiled_rows(dispatch.chain, target.matrix)), dispatch.chain.keys[-1].extent
-    for teams, (shorter, step) in itertools.product((1, 2, 3), itertools.pairwise((0, *_STEPS))):
-        if (teams > 1 and height.is_below((teams - 1) * rows + 1)) or (shorter and keys.is_below(shorter + 1)):
-            continue
-        for stages, staying, stores in _SLOTS:
-            config = LoweringConfig(
-                (teams * rows, width),
-                step,
-                (rows, width),
-                (1, 2),
-                stages=stages,
-                halo_stages=staying,
-                store_stages=stores,
-            )
-            schedule = ChainSchedule(dispatch, target, config)
-            if schedule.staging_bytes <= target.staging_bytes:
-                yield from [] if schedule.problem() else [schedule]
-                break
-
-
-def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> tuple[int, int]:
-    """Tiles, and the steps of each."""
-    height, step = schedule.config.workgroup[0], schedule.config.reduction
-    keys = count_at(schedule.keys.extent, {symbol: size * _LONG for symbol, size in sizes.items()})
-    tiles = count_at(trip_count(schedule.outer_loops), sizes) * -(-count_at(schedule.rows.extent, sizes) // height)
-    return tiles, -(-keys // step)
-
-
-def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> set[int]:
-    tiles, steps = _counts(schedule, sizes)
-    return {1, max(1, min(schedule.target.units // tiles, steps, _MOST_SHARES))}
-
-
-def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -> float:
-    config, chain, teams = schedule.config, schedule.chain, schedule.teams
-    (tiles, whole_steps), height, stride = _counts(schedule, sizes), config.workgroup[0], config.reduction
-    steps: float = -(-whole_steps // splits)
-    masked_steps = float(schedule.keys.extent.alignment % stride != 0)
-    if schedule.weights.diagonals and splits == 1:
-        masked_steps = (height + stride - math.gcd(height, stride)) / stride
-        steps = min(steps, (steps + masked_steps) / 2)
-    depth = sum(map(schedule.depth_of, chain.products)) + len(chain.sums) * config.workgroup[1]
-    matrix = config.subgroup[0] * stride * depth / schedule.matrix.products_per_cycle
-    lanes = stride / 2 * (max(_CYCLES_FOR_A_WEIGHT, schedule.weights.operations) + _MASK_CYCLES * masked_steps / steps)
-    overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
-    copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
-    exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
-    step = max(teams * overlapped + exposed, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
-    waves, passes = math.ceil(tiles * splits / schedule.target.units), count_at(trip_count(chain.keys[:-1]), sizes)
-    if schedule.pairs_tiles and splits == 1:
-        row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
-        waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)
-    return waves * (passes * steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)
+def width_of(chain: Chain, matrix: MatrixInstruction | None) -> int:
+    return round_up(trip_count(chain.columns), matrix.depth if matrix else LINE_BYTES // DType.FLOAT32.bytes).offset

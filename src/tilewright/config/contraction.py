@@ -29,6 +29,7 @@ from tilewright.targets import MatrixInstruction, Target
 
 PRODUCER_SUBGROUPS = 4
 FMA_LANES = 4, 8
+FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
 BARRIER_BYTES = 1024
 _PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
 

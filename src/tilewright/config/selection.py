@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilewright.config.candidates import candidates
-from tilewright.config.chain import choose_chain_config
+from tilewright.config.chain_choice import choose_chain_config
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cost import Estimate, Sizes
 from tilewright.config.lowering import LoweringConfig

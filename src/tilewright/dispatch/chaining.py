@@ -23,17 +23,18 @@ from tilewright.graph.ops.elementwise import is_nan
 from tilewright.graph.ops.views import with_axis
 from tilewright.graph.scalar import Apply, Contract, Literal, Load, Reduce, Scalar, select
 from tilewright.graph.softmax import Part, Relative, Softmax
-from tilewright.indexing.expression import ONE, ZERO
+from tilewright.indexing.expression import ONE, ZERO, Index
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import Bound, trip_count
 from tilewright.targets import Target
 
+_HUGE_MIDDLE = 8  # times as wide as the ends
 _LONGEST_MIDDLE = 24  # ops between the two contractions
 
 
 def chain_contractions(graph: Graph, target: Target, operand_type: DType | None) -> Graph:
     """`operand_type` is what float32 operands may be narrowed to."""
-    if not target.matrix:
+    if not target.copy_engine:
         return graph
     operands = _Operands(target, operand_type)
     links: dict[Tensor, _Link] = {
@@ -58,9 +59,8 @@ class _Operands:
     target: Target
     narrow_type: DType | None
 
-    def type_for(self, dtype: DType) -> DType | None:
-        dtype = self.narrow_type or dtype if dtype is DType.FLOAT32 else dtype
-        return dtype if self.target.matrix_for(dtype) else None
+    def type_for(self, dtype: DType) -> DType:
+        return self.narrow_type or dtype if dtype is DType.FLOAT32 else dtype
 
     def __post_init__(self) -> None:
         self._converted = functools.cache(lambda x, dtype: compute(x.shape, lambda at: scalar.cast(x.read(at), dtype)))
@@ -71,7 +71,6 @@ class _Operands:
 
         def stored(side: Scalar) -> Scalar:
             dtype = self.type_for(side.dtype)
-            assert dtype
             if side.dtype is dtype or not isinstance(side, Load):
                 return scalar.cast(side, dtype)
             converted = self._converted(tensor_of(side), dtype)
@@ -87,7 +86,6 @@ class _Link:
     """A new body for an op that sums over `keys`, under construction."""
 
     keys: Loops
-    operands: _Operands
     body: Scalar = scalar.FALSE
     products: set[Tensor] = field(default_factory=set)
     softmaxes: dict[Scalar, Part] = field(default_factory=dict)
@@ -127,11 +125,8 @@ class _Link:
         """With the operand that stays for all keys on the left."""
         still, moving = sorted(node.children, key=lambda side: self.keys[-1] in side.symbols)
         is_matrix = len(node.loops) == 1 and node.loops[0].extent.is_below(WIDEST + 1) and not windows_of(node)
-        fits = is_matrix and self.is_operand(still) and self.is_operand(moving) and still.symbols.isdisjoint(self.keys)
+        fits = is_matrix and _is_operand(still) and _is_operand(moving) and still.symbols.isdisjoint(self.keys)
         return Contract(node.loops, still, moving) if fits else None
-
-    def is_operand(self, side: Scalar) -> bool:
-        return isinstance(side, Load) and not side.lookups and bool(self.operands.type_for(side.dtype))
 
     def _inline_softmax(self, op: Softmax, load: Load, steps: int) -> Scalar | None:
         others = with_axis(load.map.indices, op.axis)
@@ -145,30 +140,41 @@ class _Link:
         return scalar.cast(Relative(inlined), op.dtype)
 
 
+def _is_operand(side: Scalar) -> bool:
+    return isinstance(side, Load) and not side.lookups
+
+
 def _link(op: Structured, operands: _Operands) -> _Link | None:
     if isinstance(op, Softmax) and op.part in (Part.PEAK, Part.TOTAL):
-        return _link_statistic(op, operands)
+        return _link_statistic(op)
     nodes = scalar.reductions(op.body)
     if len(nodes) != 1 or not isinstance(node := nodes[0], Contract) or windows_of(node):
         return None
     for middle, value in (node.left, node.right), (node.right, node.left):
-        link, columns = _Link(node.loops, operands), trip_count(x for x in op.axes if x not in middle.symbols)
-        if link.is_operand(middle) and link.is_operand(value) and columns.is_below(WIDEST + 1):
+        link, columns = _Link(node.loops), trip_count(x for x in op.axes if x not in middle.symbols)
+        if _is_operand(middle) and _is_operand(value) and columns.is_below(WIDEST + 1):
             weights = link.inline(middle)
             products = [x for x in scalar.reductions(weights) if isinstance(x, Contract)]
-            if not 0 < len(products) <= MOST_PRODUCTS:
-                continue
-            # A middle that is narrower than the ends costs little to store.
-            ends = columns, *(product.loops[0].extent for product in products)
-            pays = link.softmaxes or not any(map(trip_count(node.loops).is_below, ends))
-            if pays and (total := _weighted_sum(link, weights, value)):
+            if _pays(link, products, value, columns, operands) and (total := _weighted_sum(link, weights, value)):
                 link.body = scalar.replace(op.body, {node: total})
                 return link
     return None
 
 
-def _link_statistic(op: Softmax, operands: _Operands) -> _Link | None:
-    link = _Link(new_loops([op.scores.shape[op.axis]]), operands)
+def _pays(link: _Link, products: list[Contract], value: Scalar, columns: Index, operands: _Operands) -> bool:
+    """A middle that is narrower than the ends costs little to store. Without a matrix instruction arithmetic is the
+    limit, and fusing only saves memory."""
+    types = {operands.type_for(side.dtype) for side in (value, *(product.left for product in products))}
+    if not 0 < len(products) <= MOST_PRODUCTS or len(types) > 1:
+        return False
+    keys, ends = trip_count(link.keys), (columns, *(product.loops[0].extent for product in products))
+    if not operands.target.matrix_for(*types):
+        return not any(keys.is_below(end * _HUGE_MIDDLE) for end in ends)
+    return bool(link.softmaxes) or not any(map(keys.is_below, ends))
+
+
+def _link_statistic(op: Softmax) -> _Link | None:
+    link = _Link(new_loops([op.scores.shape[op.axis]]))
     at = with_axis([ZERO if axis.extent is ONE else axis for axis in op.axes], op.axis, *link.keys)
     score = link.inline(op.scores.read(at))
     if not 0 < len(scalar.reductions(score)) <= MOST_PRODUCTS or link.softmaxes or link.keys[0].extent is ONE:

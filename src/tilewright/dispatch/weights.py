@@ -16,7 +16,7 @@ from functools import cached_property
 
 from tilewright.dispatch.chain import Chain
 from tilewright.graph import scalar
-from tilewright.graph.approximations import roughly
+from tilewright.graph.approximations import nearly, roughly
 from tilewright.graph.scalar import Apply, Contract, Literal, Load, Scalar, Within
 from tilewright.graph.softmax import Relative
 from tilewright.indexing.loops import Loops
@@ -27,11 +27,12 @@ from tilewright.indexing.maps import Bound, Bounds
 class Weights:
     chain: Chain
     rows: Loops
+    is_rounded: bool  # to 16 bits
 
     @staticmethod
     @functools.lru_cache(maxsize=16)
-    def of(chain: Chain, rows: Loops) -> Weights:
-        return Weights(chain, rows)
+    def of(chain: Chain, rows: Loops, is_rounded: bool) -> Weights:
+        return Weights(chain, rows, is_rounded)
 
     @cached_property
     def _masks(self) -> list[Within]:
@@ -60,7 +61,8 @@ class Weights:
         return tuple(filter(is_diagonal, self.bounds))
 
     def _inside(self, value: Scalar) -> Scalar:
-        return roughly(scalar.replace(value, dict.fromkeys(self._masks, scalar.TRUE)))
+        value = scalar.replace(value, dict.fromkeys(self._masks, scalar.TRUE))
+        return roughly(value) if self.is_rounded else nearly(value)
 
     @cached_property
     def score(self) -> Scalar | None:

@@ -204,6 +204,10 @@ class _Distributor:
                         stores = []
                     if not _is_global_store(statement):
                         shared.forget(statement.buffer)
+                case tile.Publish():
+                    self.builder.call("subgroup_barrier")  # its last contents have been read
+                    emit_stores(Evaluator(self.lane), [statement.store])
+                    self.builder.call("subgroup_barrier")
                 case tile.BulkLoad():
                     self._bulk_load(statement)
                 case tile.StagedStore():

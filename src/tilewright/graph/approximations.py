@@ -18,7 +18,12 @@ _ONE = scalar.literal(1, DType.FLOAT32)
 
 
 def roughly(root: Scalar) -> Scalar:
-    return scalar.rewrite(scalar.rewrite(root, _special_functions), _plain_arithmetic)
+    return nearly(scalar.rewrite(root, _special_functions))
+
+
+def nearly(root: Scalar) -> Scalar:
+    """Only the forms that are right to a few ulps of float32."""
+    return scalar.rewrite(root, _plain_arithmetic)
 
 
 def _plus_one(node: Scalar, operation: str) -> Scalar | None:

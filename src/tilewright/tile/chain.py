@@ -17,7 +17,7 @@ import math
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.chain import ChainSchedule
-from tilewright.config.contraction import PRODUCER_SUBGROUPS
+from tilewright.config.contraction import FMA_UNROLL, PRODUCER_SUBGROUPS
 from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -52,6 +52,7 @@ from tilewright.tile.ir import (
     Let,
     Loop,
     Mma,
+    Publish,
     Ring,
     Role,
     RowFragment,
@@ -60,6 +61,7 @@ from tilewright.tile.ir import (
     When,
     Workgroup,
 )
+from tilewright.tile.multiply_add import multiply_add
 from tilewright.tile.roles import divide_producer, producer_and_consumers
 from tilewright.tile.staging import Stage
 
@@ -77,11 +79,11 @@ class _Generator:
         self.weights, self.staged = schedule.weights, list[Buffer]()
         (self.height, self.width), self.stride = self.config.workgroup, self.config.reduction
         self.row_tile = variable("row_tile", ceil_divide(schedule.rows.extent, self.height))
-        # One more than there are: a share that is empty still takes a step, in which everything is masked.
         self.steps = ceil_divide(schedule.keys.extent, self.stride)
+        # An empty range still takes one step, past the end, in which everything is masked.
         self.step = variable("step", self.steps + (self.config.splits if self._may_overrun else 0))
 
-        self.middle, self.wide = schedule.layout(self.stride), schedule.layout(self.width)
+        self.middle, self.wide = schedule.layout(self.stride, 1), schedule.layout(self.width, self.config.thread[1])
         self.narrow = self.middle.without_columns()
         self.products = {x: Fragment(f"product{n}", x.dtype, self.middle) for n, x in enumerate(self.chain.products)}
         self.sums = {x: Fragment(f"sum{n}", x.dtype, self.wide) for n, x in enumerate(self.chain.sums)}
@@ -123,6 +125,8 @@ class _Generator:
         }
         stages = *self.staying.values(), *self.passing.values()
         self.staged += (*dict.fromkeys(stage.buffer for stage in stages), *self.vectors.values())
+        self.exchange = Buffer("weights", DType.FLOAT32, as_index(schedule.exchange.size), Space.STAGED)
+        self.staged += [] if schedule.matrix else [self.exchange]
 
     def workgroup(self) -> Workgroup:
         schedule, split = self.schedule, self.schedule.dispatch.split
@@ -222,16 +226,16 @@ class _Generator:
         return self._placed(value, self.middle, known | vectors | more)
 
     def _multiply(self) -> Block:
-        return tuple(
-            Mma(
-                fragment,
-                self.staying[x].view((self.height, depth := self.schedule.depth_of(x))),
-                self.passing[x].view((self.stride, depth)),
-                depth,
-                accumulates=False,
-            )
-            for x, fragment in self.products.items()
-        )
+        statements: list[Statement] = []
+        for node, fragment in self.products.items():
+            left, right, depth = self.staying[node], self.passing[node], self.schedule.depth_of(node)
+            if self.schedule.matrix:
+                views = left.view((self.height, depth)), right.view((self.stride, depth))
+                statements.append(Mma(fragment, *views, depth, accumulates=False))
+            else:
+                products = multiply_add(fragment, left.read, right.read, as_index(depth), FMA_UNROLL)
+                statements += Assign(fragment, _ZERO), products
+        return tuple(statements)
 
     def _with_keys(self, *body: Statement) -> Block:
         return Fill(self.key_ring, self.fills[self.key_ring]), Drain(self.key_ring, body)
@@ -295,13 +299,24 @@ class _Generator:
         return (narrowing,) if score else (narrowing, *self._masked(fragment, 0))
 
     def _add(self, node: Contract) -> Block:
-        stage = self.passing[node]
-        adding = Mma(
-            self.sums[node], self.narrowed[node], stage.view((self.stride, self.width)).transposed(), self.stride
-        )
+        stage, sums, weights = self.passing[node], self.sums[node], self.narrowed[node]
+        if self.schedule.matrix:
+            adding: Block = (Mma(sums, weights, stage.view((self.stride, self.width)).transposed(), self.stride),)
+        else:
+            offset = self.schedule.exchange.offset
+            adding = (
+                Publish(Store(self.middle, self.exchange, offset(*self.middle.coordinates), (), weights)),
+                multiply_add(
+                    sums,
+                    lambda row, key: read(self.exchange, offset(row, key)),
+                    lambda column, key: stage.read(key, column),
+                    as_index(self.stride),
+                    FMA_UNROLL,
+                ),
+            )
         if stage in map(self.passing.get, self.products):
-            return (adding,)
-        return Fill(self.value_ring, self.fills[self.value_ring]), Drain(self.value_ring, (adding,))
+            return adding
+        return Fill(self.value_ring, self.fills[self.value_ring]), Drain(self.value_ring, adding)
 
     def _epilogue(self) -> Block:
         schedule = self.schedule

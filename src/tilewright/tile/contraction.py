@@ -14,10 +14,9 @@ and parks their sums in scratch.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from tilewright.buffers import Buffer, Space
-from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.contraction import FMA_UNROLL, ContractionSchedule
 from tilewright.config.registers import plan_registers
 from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
@@ -43,13 +42,11 @@ from tilewright.tile.ir import (
     Store,
     Workgroup,
 )
+from tilewright.tile.multiply_add import multiply_add
 from tilewright.tile.roles import producer_and_consumers
 from tilewright.tile.staging import Stage
 
-_FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
 _ZERO = scalar.literal(0, DType.FLOAT32)
-
-Reader = Callable[[Index, Index], Scalar]
 
 
 def tile_contraction(schedule: ContractionSchedule) -> Workgroup:
@@ -128,7 +125,7 @@ class _Generator:
         if self.schedule.matrix:
             drain: Block = (Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth),)
         else:
-            drain = (_multiply_add(accumulator, left.read, right.read, as_index(depth), _FMA_UNROLL),)
+            drain = (multiply_add(accumulator, left.read, right.read, as_index(depth), FMA_UNROLL),)
         known: dict[Scalar, Scalar] = {self.schedule.contraction.node: accumulator}
         fill_right = right.fill(self.number % cluster, cluster)
         for (node, _), operand in zip(self.schedule.contraction.twins, self.schedule.twin_operands, strict=True):
@@ -176,7 +173,7 @@ class _Generator:
             accumulator, (row, column) = Fragment("accumulator", DType.FLOAT32, layout), layout.coordinates
             parked = (panel * height + first_row + row) * panel_width + column
             earlier = scalar.masked(read(sums, parked), (Bound(self.step - self.first_step - 1, self.step.extent),))
-            products = _multiply_add(
+            products = multiply_add(
                 accumulator,
                 lambda row, k: read_left(first_row + row, k),
                 lambda column, k: read_right(panel * panel_width + column, k),
@@ -220,16 +217,3 @@ def _never_has(extent: Index, tallest: int, rows: int) -> bool:
     if extent.constant is None:
         return rows < tallest and extent.alignment % math.lcm(tallest, 2 * rows) == 0
     return extent.constant < rows if rows == tallest else not extent.constant % tallest & rows
-
-
-def _multiply_add(accumulator: Fragment, left: Reader, right: Reader, depth: Index, unroll: int) -> Loop:
-    row, column = (at % at.extent for at in accumulator.layout.coordinates)
-    assert depth.range
-    block = variable("k", ceil_divide(depth.range[1], unroll))
-    total: Scalar = accumulator
-    for offset in range(unroll):
-        k = block * unroll + offset
-        total = scalar.apply(
-            "fma", scalar.cast(left(row, k), total.dtype), scalar.cast(right(column, k), total.dtype), total
-        )
-    return Loop(block, depth // unroll, (Assign(accumulator, total),))

@@ -2,7 +2,7 @@
 
     statement = Loop | Let | When                          control
               | Assign | Fold | Combine | Mma | Store      work on a tile held in registers
-              | BulkLoad | StagedStore                     copies through staged memory
+              | BulkLoad | StagedStore | Publish           copies through staged memory
               | Fill | Drain                               the writing and the reading of a ring's next slot
 
 A statement over a tile gives one scalar expression in the coordinates of its layout. Nothing here names a lane or
@@ -151,6 +151,13 @@ class Store:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """A store to staged memory that the other lanes of the same subgroup will read."""
+
+    store: Store
+
+
+@dataclass(frozen=True)
 class BulkLoad:
     """Copy one box into staged memory: that of every workgroup in the cluster, if `multicast`."""
 
@@ -194,7 +201,7 @@ class Drain:
 
 
 Nested: TypeAlias = Loop | When | Fill | Drain
-Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | StagedStore
+Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | StagedStore | Publish
 Block: TypeAlias = tuple[Statement, ...]
 
 

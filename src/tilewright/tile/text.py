@@ -50,6 +50,8 @@ def _heading(statement: ir.Statement) -> str:
         case ir.BulkLoad(tensor_map, coordinates, offsets, buffer, offset, multicast):
             verb = "multicast" if multicast else "copy"
             return f"{buffer.name}[{offset}:] = {verb} {tensor_map} at {list(coordinates)} {list(offsets)}"
+        case ir.Publish(store):
+            return f"publish {_heading(store)}"
         case ir.StagedStore(store, buffer, box=box):
             copy = f", to {box.tensor_map} at {list(box.coordinates)}" if box else ""
             return f"{_heading(store)} through {buffer.name}{copy}"
@@ -93,7 +95,7 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
-            case ir.StagedStore():
+            case ir.StagedStore() | ir.Publish():
                 _verify_block(workgroup, (statement.store,), scope, assigned)
             case ir.Assign() | ir.Store():
                 layout = statement.fragment.layout if isinstance(statement, ir.Assign) else statement.layout

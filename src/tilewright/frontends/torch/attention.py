@@ -5,18 +5,23 @@ PyTorch would pick among five kernels with statistics of their own, or else writ
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor as TorchTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tilewright.frontends.torch.call import Call, translates
+from tilewright.frontends.torch.call import translates
+from tilewright.frontends.torch.library import define
 from tilewright.frontends.torch.metadata import inverse_order, storage_order
 from tilewright.frontends.torch.seeds import new_seed
-from tilewright.graph.ir import Tensor
+from tilewright.graph.interpreter import interpret
+from tilewright.graph.ir import Constant, Graph, Tensor
 from tilewright.graph.ops.attention import Attention, Dropout, Statistics
+from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import ZERO
+from tilewright.runtime import arrays
 
 _PYTORCH = torch.ops.aten.scaled_dot_product_attention.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -24,30 +29,34 @@ _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float dropout, bool causal, float scale"
 )
 
-_library = torch.library.Library("tilewright", "FRAGMENT")
-_library.define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)")
-_library.define(
-    f"attention_backward({_ARGUMENTS}, Tensor gradient, Tensor result, Tensor peak, Tensor log_total)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
-)
+
+def _attention_of(arguments: Sequence[Any]) -> Attention:
+    query, key, value, mask, seed, probability, causal, scale = arguments[:8]
+    dropout = Dropout(probability, seed) if probability else None
+    return Attention(query, key, value, scale, mask, ZERO if causal else None, dropout)
 
 
-def _attention_of(call: Call) -> Attention:
-    dropout = Dropout(call["dropout"], call["seed"]) if call["dropout"] else None
-    operands = call["query"], call["key"], call["value"]
-    return Attention(*operands, call["scale"], call["mask"], ZERO if call["causal"] else None, dropout)
-
-
-@translates("tilewright::attention")
-def _forward(call: Call) -> Sequence[Tensor]:
-    result, statistics = _attention_of(call).forward()
+def _forward(arguments: Sequence[Any]) -> Sequence[Tensor]:
+    result, statistics = _attention_of(arguments).forward()
     return result, *statistics
 
 
-@translates("tilewright::attention_backward")
-def _backward(call: Call) -> Sequence[Tensor]:
-    statistics = Statistics(call["peak"], call["log_total"])
-    return _attention_of(call).backward(call["gradient"], call["result"], statistics)
+def _backward(arguments: Sequence[Any]) -> Sequence[Tensor]:
+    gradient, result, *statistics = arguments[8:]
+    return _attention_of(arguments).backward(gradient, result, Statistics(*statistics))
+
+
+def _define(schema: str, meaning: Callable[[Sequence[Any]], Sequence[Tensor]], fake: Callable[..., Any]) -> Any:
+    def uncompiled(*arguments: Any) -> tuple[TorchTensor, ...]:
+        """The other direction may be compiled, so the statistics and the dropped weights must be the kernel's."""
+        constants = [Constant(arrays.to_host(x.detach().cpu())) if torch.is_tensor(x) else x for x in arguments]
+        with collect_assumptions():
+            results = interpret(Graph((), {str(n): x for n, x in enumerate(meaning(constants))}), [])
+        return tuple(x.copy_(torch.tensor(y.astype("float32"))) for x, y in zip(fake(*arguments), results, strict=True))
+
+    operator = define(schema, uncompiled, fake)
+    translates(operator.name())(lambda call: meaning([call[x.name] for x in operator._schema.arguments]))
+    return operator
 
 
 def _laid_out_like(x: TorchTensor, columns: int) -> TorchTensor:
@@ -76,18 +85,23 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[TorchTensor, ...]) ->
 
 def _differentiate(context: Any, gradient: TorchTensor, *_: TorchTensor) -> tuple[TorchTensor | None, ...]:
     operands, results = context.saved_tensors[:5], context.saved_tensors[5:]
-    *gradients, of_scores = torch.ops.tilewright.attention_backward(*operands, *context.settings, gradient, *results)
+    *gradients, of_scores = _BACKWARD(*operands, *context.settings, gradient, *results)
     mask = operands[3]
     of_mask = of_scores.sum_to_size(mask.shape).to(mask.dtype) if context.needs_input_grad[3] else None
     return *gradients, of_mask, None, None, None, None
 
 
-for _name, _fake in ("attention", _fake_forward), ("attention_backward", _fake_backward):
-    torch.library.register_fake(f"tilewright::{_name}", _fake, lib=_library)
-torch.library.register_autograd("tilewright::attention", _differentiate, setup_context=_save, lib=_library)
+_FORWARD = _define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _fake_forward)
+_BACKWARD = _define(
+    f"attention_backward({_ARGUMENTS}, Tensor gradient, Tensor result, Tensor peak, Tensor log_total)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+)
+torch.library.register_autograd(_FORWARD, _differentiate, setup_context=_save)
 
 
-def _reroute(
+def as_our_attention(
     query: TorchTensor,
     key: TorchTensor,
     value: TorchTensor,
@@ -98,9 +112,10 @@ def _reroute(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if query.dtype == torch.float64 or not query.shape[-1]:
+    is_ours = not query.device.index  # any other device is left to PyTorch
+    if not is_ours or query.dtype == torch.float64 or not query.shape[-1]:
         settings = attn_mask, dropout_p, is_causal
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH) if is_ours else contextlib.nullcontext():
             return _PYTORCH._op_dk(_COMPOSITE, query, key, value, *settings, scale=scale, enable_gqa=enable_gqa)
     operands, rank = [query, key, value], max(x.ndim for x in (query, key, value))
     operands = [x[(None,) * (3 - x.ndim)] for x in operands]
@@ -111,7 +126,7 @@ def _reroute(
     operands = [x.expand(*batch, *x.shape[-own:]) for x in operands]
     seed = new_seed(query.device) if dropout_p else None
     scale = 1 / math.sqrt(int(query.shape[-1])) if scale is None else float(scale)
-    result = torch.ops.tilewright.attention(*operands, attn_mask, seed, float(dropout_p), is_causal, scale)[0]
+    result = _FORWARD(*operands, attn_mask, seed, float(dropout_p), is_causal, scale)[0]
     return result[0] if rank == 2 else result
 
 
@@ -119,7 +134,7 @@ def _reroute(
 def whole_attention() -> Iterator[None]:
     """While PyTorch traces. Only tracing consults these kernels, so eager calls are not affected."""
     kernels = dict(_PYTORCH.py_kernels)
-    _PYTORCH.py_kernels[_COMPOSITE] = _reroute
+    _PYTORCH.py_kernels[_COMPOSITE] = as_our_attention
     _PYTORCH._dispatch_cache.clear()
     try:
         yield

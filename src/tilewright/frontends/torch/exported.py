@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tilewright.errors import Error
+from tilewright.frontends.torch.attention import as_our_attention
 from tilewright.frontends.torch.decompositions import decompositions, stays_whole
 from tilewright.frontends.torch.importer import Importer, is_size
 from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in, type_of
@@ -31,10 +31,8 @@ def read_program(source: ExportedProgram | str | os.PathLike[str]) -> Callable[[
         except (OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
             raise Error(f"cannot read {os.fspath(source)!r} as an exported program: {error}") from None
     composites = torch.export.default_decompositions().items()
-    with sdpa_kernel(SDPBackend.MATH):
-        program = source.run_decompositions(
-            {target: rule for target, rule in composites if not stays_whole(target)} | decompositions()
-        )
+    rules = {target: rule for target, rule in composites if not stays_whole(target)} | decompositions()
+    program = source.run_decompositions(rules | {torch.ops.aten.scaled_dot_product_attention.default: as_our_attention})
     if changed := [x.target for x in program.graph_signature.output_specs if x.kind != OutputKind.USER_OUTPUT]:
         raise Error(f"the program changes {changed[0]!r}; export it in evaluation mode, or use torch.compile")
     targets = (node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OperatorBase))

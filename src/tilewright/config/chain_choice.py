@@ -1,0 +1,100 @@
+"""Which config a chain gets: the legal one with the least estimated cycles."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from tilewright.config.chain import ChainSchedule, tiled_rows, width_of
+from tilewright.config.lowering import LoweringConfig
+from tilewright.dispatch.ir import Dispatch
+from tilewright.indexing.expression import Symbol
+from tilewright.indexing.maps import count_at, trip_count
+from tilewright.targets import Target
+
+_STEPS = 32, 64, 80, 96, 112, 128, 160, 176, 208, 256
+_FMA_STEPS, _FMA_TILES = (8, 16, 32, 64), [(4, 4), (4, 8), (8, 8), (8, 16), (8, 32)]  # subgroups, and rows of each
+_SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1, 0)  # stages of each kind, best first
+_STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 250, 1500, 2400
+_CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
+_MASK_CYCLES = 4  # more in a step that tests its elements
+_CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
+_EXPOSURE = 0.6  # and how much more of it shows without a lag
+_MOST_SHARES = 32
+_LONG = 32  # a dynamic number of keys is taken to be this many times the probe
+
+
+def choose_chain_config(
+    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
+) -> LoweringConfig:
+    options = {}
+    for schedule in _candidates(dispatch, target):
+        for count in [splits] if splits else _split_counts(schedule, sizes):
+            config = dataclasses.replace(schedule.config, splits=count)
+            config = dataclasses.replace(config, store_stages=0) if count > 1 else config
+            options[config] = _cycles(schedule, sizes, count)
+    return min(options, key=options.__getitem__)
+
+
+def _candidates(dispatch: Dispatch, target: Target) -> Iterator[ChainSchedule]:
+    assert dispatch.chain
+    matrix = target.matrix_for(dispatch.chain.products[0].left.dtype)
+    width, thread = width_of(dispatch.chain, matrix), (1, 2 if matrix else target.float_vector)
+    height, keys = trip_count(tiled_rows(dispatch.chain)), dispatch.chain.keys[-1].extent
+    tiles = [(teams, matrix.rows) for teams in (1, 2, 3)] if matrix else _FMA_TILES
+    steps = _STEPS if matrix else _FMA_STEPS
+    for (teams, rows), (shorter, step) in itertools.product(tiles, itertools.pairwise((0, *steps))):
+        is_too_tall = matrix and teams > 1 and height.is_below((teams - 1) * rows + 1)
+        if is_too_tall or (shorter and keys.is_below(shorter + 1)):
+            continue
+        for stages, staying, stores in _SLOTS:
+            config = LoweringConfig(
+                (teams * rows, width),
+                step,
+                (rows, width),
+                thread,
+                stages=stages,
+                halo_stages=staying,
+                store_stages=stores if matrix else 0,
+            )
+            schedule = ChainSchedule(dispatch, target, config)
+            if schedule.staging_bytes <= target.staging_bytes:
+                yield from [] if schedule.problem() else [schedule]
+                break
+
+
+def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> tuple[int, int]:
+    """Tiles, and the steps of each."""
+    height, step = schedule.config.workgroup[0], schedule.config.reduction
+    keys = count_at(schedule.keys.extent, {symbol: size * _LONG for symbol, size in sizes.items()})
+    tiles = count_at(trip_count(schedule.outer_loops), sizes) * -(-count_at(schedule.rows.extent, sizes) // height)
+    return tiles, -(-keys // step)
+
+
+def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> set[int]:
+    tiles, steps = _counts(schedule, sizes)
+    return {1, max(1, min(schedule.target.units // tiles, steps, _MOST_SHARES))}
+
+
+def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -> float:
+    config, chain, teams = schedule.config, schedule.chain, schedule.teams
+    (tiles, whole_steps), height, stride = _counts(schedule, sizes), config.workgroup[0], config.reduction
+    steps: float = -(-whole_steps // splits)
+    masked_steps = float(schedule.keys.extent.alignment % stride != 0)
+    if schedule.weights.diagonals and splits == 1:
+        masked_steps = (height + stride - math.gcd(height, stride)) / stride
+        steps = min(steps, (steps + masked_steps) / 2)
+    depth = sum(map(schedule.depth_of, chain.products)) + len(chain.sums) * config.workgroup[1]
+    matrix = config.subgroup[0] * stride * depth / (schedule.matrix or schedule.target).products_per_cycle
+    if not schedule.matrix:  # small tiles load more for each product, and four subgroups run side by side
+        matrix, teams = matrix * 4 * (1 + 6 / config.subgroup[0] + 12 / stride), teams // 4
+    lanes = stride / 2 * (max(_CYCLES_FOR_A_WEIGHT, schedule.weights.operations) + _MASK_CYCLES * masked_steps / steps)
+    overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
+    copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
+    exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
+    step = max(teams * overlapped + exposed, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
+    waves, passes = math.ceil(tiles * splits / schedule.target.units), count_at(trip_count(chain.keys[:-1]), sizes)
+    if schedule.pairs_tiles and splits == 1:
+        row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
+        waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)
+    return waves * (passes * steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)
