@@ -61,7 +61,9 @@ def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Sche
     elif dispatch.chain:
         problem = (schedule := ChainSchedule(dispatch, target, config)).problem()
     else:
-        problem = (schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam), target, config)).problem()
+        problem = (
+            schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam, config.jam_height), target, config)
+        ).problem()
     if problem:
         raise Error(f"{config} cannot be used on {target.name}: {problem}")
     return schedule

@@ -77,7 +77,15 @@ def choose_sweep_config(
     splits = splits or max(least_splits, wanted_splits)
     stages = _steps_at_once(sweep, target, width, workgroup[1] // thread[1], splits) if jam == (1, 1) else 1
     return LoweringConfig(
-        workgroup, workgroup[1], subgroup, thread, (*padded, 1), jam=jam, stages=stages, splits=splits
+        workgroup,
+        workgroup[1],
+        subgroup,
+        thread,
+        (*padded, 1),
+        jam=jam,
+        stages=stages,
+        splits=splits,
+        occupancy=1 if jam == (1, 1) else 2,
     )
 
 

@@ -34,16 +34,25 @@ def _unrolled(loops: Loops, loop: Symbol, factor: int) -> tuple[Loops, list[dict
     return kept, [{loop: outer % outer.extent * factor + offset} for offset in range(factor)]
 
 
-def unroll_and_jam(dispatch: Dispatch, factors: tuple[int, int]) -> Dispatch:
-    """The factors, for the window's parallel and reduced loop, must divide their extents."""
+def outer_window(dispatch: Dispatch) -> Symbol | None:
+    """The parallel loop that slides together with the outer of two reduced loops."""
+    (node,) = scalar.reductions(*dispatch.values)
+    return next((x for x in dispatch.loops if len(node.loops) == 2 and {x, node.loops[0]} in windows_of(node)), None)
+
+
+def unroll_and_jam(dispatch: Dispatch, factors: tuple[int, int], height: int = 1) -> Dispatch:
+    """The factors, for the window's parallel and reduced loop, must divide their extents, as must the outer one's."""
     if factors == (1, 1) or not (window := innermost_window(dispatch)):
         return dispatch
     (node,) = scalar.reductions(*dispatch.values)
     loops, steps = _unrolled(node.loops, window[1], factors[1])
     terms = [scalar.substitute(node.children[0], values) for values in steps]
     term = functools.reduce(functools.partial(scalar.apply, node.combiner), terms)
+    parallel = (window[0], factors[0]), (outer_window(dispatch), height)
     dispatch = dispatch.with_reduction(Reduce(node.combiner, loops, term) if loops else term)
-    loops, steps = _unrolled(dispatch.loops, window[0], factors[0])
-    return Dispatch(
-        loops, tuple(x for values in steps for x in dispatch.with_loops(loops, values).results), dispatch.split
-    )
+    for loop, factor in parallel:
+        if loop and factor > 1:
+            loops, steps = _unrolled(dispatch.loops, loop, factor)
+            results = tuple(x for values in steps for x in dispatch.with_loops(loops, values).results)
+            dispatch = Dispatch(loops, results, dispatch.split)
+    return dispatch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.staged import STAGING_ALIGNMENT
@@ -17,7 +17,8 @@ from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
 from tilewright.distribute.stores import emit_staged_store, emit_stores
 from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
-from tilewright.distribute.vectors import Evaluator, Lane
+from tilewright.distribute.vectors import Evaluator, Lane, early_loads
+from tilewright.graph.scalar import Load
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
 from tilewright.indexing.layout import Layout, Level
 from tilewright.indexing.maps import Bound
@@ -28,6 +29,7 @@ from tilewright.thread.ir import STATUS, Address, Kernel
 from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 
+_LOADS_AHEAD = 24
 NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the overhang of a last tile
 
 
@@ -52,12 +54,17 @@ def _is_straight(statement: tile.Statement) -> bool:
     return isinstance(statement, tile.Assign | tile.Combine | tile.Store)
 
 
-def _issue_loads(evaluate: Evaluator, statements: Iterable[tile.Statement]) -> None:
-    """All at once, so that their latencies overlap. Tiles of several registers would need too many more."""
-    for statement in (x for x in statements if isinstance(x, tile.Assign | tile.Store)):
-        layout = statement.layout if isinstance(statement, tile.Store) else statement.fragment.layout
-        if layout.count(Level.REGISTER) == 1:
-            evaluate.prefetch([statement.value], list(evaluate.lane.points(layout)), with_lookups=False)
+def _loads_to_issue(statements: Iterable[tile.Statement]) -> Iterator[list[tuple[Load, Layout]]]:
+    """For each of them, the loads to issue before it: its own and the next few, so that their latencies overlap."""
+    loads: dict[tuple[Load, Layout], None] = {}
+    needed = []
+    for statement in statements:
+        if isinstance(statement, tile.Assign | tile.Store):
+            layout = statement.layout if isinstance(statement, tile.Store) else statement.fragment.layout
+            if layout.count(Level.REGISTER) == 1:  # a larger tile would need too many more
+                loads |= {(load, layout): None for load in early_loads([statement.value]) if not load.lookups}
+        needed.append(len(loads) + _LOADS_AHEAD)
+    return (list(loads)[start:stop] for start, stop in itertools.pairwise([0, *needed]))
 
 
 class _Distributor:
@@ -168,8 +175,11 @@ class _Distributor:
         for position, (statement, following) in enumerate(itertools.zip_longest(block, block[1:])):
             if not _is_straight(statement):
                 shared = Evaluator(self.lane)
-            elif not self.target.is_cpu and not (position and _is_straight(block[position - 1])):
-                _issue_loads(shared, itertools.takewhile(_is_straight, block[position:]))
+            elif not self.target.is_cpu:
+                if not position or not _is_straight(block[position - 1]):
+                    to_issue = _loads_to_issue(itertools.takewhile(_is_straight, block[position:]))
+                for load, layout in next(to_issue):
+                    shared(load, *self.lane.points(layout))
             self.products.await_for(statement)
             match statement:
                 case tile.Loop():

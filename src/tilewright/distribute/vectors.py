@@ -111,17 +111,10 @@ class Evaluator:
                 stale.add(node)
                 del self._results[key]
 
-    def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point], with_lookups: bool = True) -> None:
+    def prefetch(self, nodes: Sequence[Scalar], points: Sequence[Point]) -> None:
         """Issue the global loads of several registers together, so that their latencies overlap."""
-        searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search)}
-        for load in scalar.loads(*nodes):
-            if (
-                buffer_of(load).space is Space.GLOBAL
-                and searched.isdisjoint(load.symbols)
-                and (with_lookups or not load.lookups)
-            ):
-                for point in points:
-                    self(load, point)
+        for load, point in itertools.product(early_loads(nodes), points):
+            self(load, point)
 
     def _emit(self, node: Scalar, point: Point) -> Value:
         match node:
@@ -254,6 +247,12 @@ class Evaluator:
         while width > 1 and not all(map(is_legal, cut(width))):
             width //= 2
         return list(cut(width))
+
+
+def early_loads(nodes: Sequence[Scalar]) -> list[scalar.Load]:
+    """Those from global memory, less the ones within a search."""
+    searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search)}
+    return [x for x in scalar.loads(*nodes) if buffer_of(x).space is Space.GLOBAL and searched.isdisjoint(x.symbols)]
 
 
 def _placed(bounds: Bounds, point: Point) -> Bounds:

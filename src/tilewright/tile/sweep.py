@@ -19,7 +19,7 @@ from typing import NamedTuple
 from tilewright.buffers import Buffer, Space
 from tilewright.config.schedules import BundleSchedule
 from tilewright.config.sweep import Pass, SweepSchedule
-from tilewright.dispatch.ir import Result, read
+from tilewright.dispatch.ir import Result, fullest_offsets, read
 from tilewright.graph import scalar
 from tilewright.graph.approximations import roughly
 from tilewright.graph.combiners import State, combine, empty_state
@@ -125,7 +125,7 @@ class _Generator:
         number = grid.workgroup_number(loops, self.schedule.target.most_workgroups)
         role = Role("all", self.schedule.subgroups, grid.over_tiles(loops, number, program))
         # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
-        occupancy = None if self.config.jam == (1, 1) else 2
+        occupancy = None if self.config.jam == (1, 1) else self.config.occupancy
         extents = self.rows.extent, *(self.schedule.run(x.loops, 1).extent for x in passes)
         return Workgroup(dispatch.parameters, number, (role,), self.staged, occupancy=occupancy, extents=extents)
 
@@ -158,7 +158,7 @@ class _Generator:
         # A second reading starts at the end, which the cache is likeliest to have kept.
         for stretch in self._stretches(work)[:: 1 if is_first else -1]:
             numbers = stretch.numbers
-            body = [statement for node in totals for statement in self._update(node, totals[node], numbers)]
+            body = [x for node, some in self._in_order(work, numbers) for x in self._update(node, totals[node], some)]
             body += (self._store(x, self._step(work.loops, number)) for number in numbers for x in work.results)
             if is_first and stretch.is_stashed:
                 body += self._stashing(work, numbers)
@@ -167,6 +167,18 @@ class _Generator:
         for node, state in totals.items():
             yield Combine(state, node.combiner)
             self.known.update(zip(carried_with(node), state, strict=True))
+
+    def _in_order(self, work: Pass, numbers: list[Index]) -> list[tuple[Reduction, list[Index]]]:
+        """Which steps each reduction takes in next. Overlapping windows go by address, so that loads die young."""
+        if self.config.jam_height == 1:
+            return [(node, numbers) for node in work.reductions]
+
+        def address(node: Reduction, number: Index) -> int:
+            return fullest_offsets(node)[0].substitute({node.loops[0]: number}).offset
+
+        return [
+            (node, [n]) for node, n in sorted(itertools.product(work.reductions, numbers), key=lambda x: address(*x))
+        ]
 
     def _stretches(self, work: Pass) -> list[_Stretch]:
         """A long row on a GPU has a loop for what is stashed, one for its other whole turns, and then the rest."""
