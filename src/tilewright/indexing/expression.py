@@ -95,10 +95,9 @@ class Index(metaclass=Interned):
             return self
         terms: list[tuple[Monomial, int]] = []
         for monomial, coefficient in self.terms:
-            if all(atom.symbols.isdisjoint(values) for atom in monomial):
-                terms.append((monomial, coefficient))
-            else:
-                terms += product([coefficient, *(atom.substitute(values) for atom in monomial)]).terms
+            factors = [atom.substitute(values) for atom in monomial]
+            value = factors[0] if len(factors) == 1 else product(factors)
+            terms += [(part, scale * coefficient) for part, scale in value.terms]
         return recombine(_collect(terms))
 
     def evaluate(self, values: Mapping[Symbol, Any]) -> Any:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from tilewright.indexing.expression import ONE, ZERO, Binary, Index, Symbol, ceil_divide, product, round_up, variable
 from tilewright.indexing.maps import Bound, Bounds, Shape, delinearize, extents, open_bounds, typical
 
 Loops = tuple[Symbol, ...]
+_remembered = functools.lru_cache(maxsize=1024)  # the configs of a dispatch make the same few runs again and again
 
 
 class Nest:
@@ -94,7 +95,8 @@ class Run:
     patch: tuple[int, int] | None = None
     strip: int = 1
 
-    @cached_property
+    @property
+    @_remembered
     def _digits(self) -> list[_Digit]:
         digits = [_Digit(loop, loop.extent, 1) for loop in self.loops]
         if len(digits) < 2:
@@ -117,11 +119,13 @@ class Run:
             return [blocks(inner, self.multiple), *digits[:-1], _Digit(inner, ONE * self.multiple, 1)]
         return [*digits[:-1], _Digit(inner, round_up(inner.extent, self.multiple), 1)]
 
-    @cached_property
+    @property
+    @_remembered
     def shape(self) -> Shape:
         return tuple(digit.radix for digit in self._digits)
 
-    @cached_property
+    @property
+    @_remembered
     def extent(self) -> Index:
         return product(self.shape)
 
