@@ -111,6 +111,20 @@ def test_axes_that_are_inputs_are_specialised_once_each(monkeypatch):
     assert_close(model(axes=[1], x=x[:2])["y"], x[:2].sum(1))
 
 
+def test_a_loop_over_a_sequence_is_written_out_for_each_length():
+    """As PyTorch exports `repeat_interleave`."""
+    text = """g (float[n] x, int64[n] repeats) => (y) {
+        values = SplitToSequence(x)  counts = SplitToSequence(repeats)  count = Size(x)  none = SequenceEmpty()
+        all = Loop(count, "", none) <body = b (int64 i, bool c, seq(float[]) before) => (c, after) {
+            value = SequenceAt(values, i)  times = SequenceAt(counts, i)
+            run = Expand(value, times)
+            after = SequenceInsert(before, run) }>
+        y = ConcatFromSequence <axis = 0> (all) }"""
+    model = tilewright.compile(parse(text), **CPU)
+    for repeats in [2, 0, 3], [1, 4, 1], [2]:
+        assert_close(model(x := normal(len(repeats)), repeats)[0], x.repeat(repeats))
+
+
 def test_sequences_optionals_and_open_ranks():
     text = """g (seq(float[]) s, float[] x, optional(float[2]) o) => (t, has, same) {
         t = SequenceInsert(s, x)  has = OptionalHasElement(o)  same = Identity(o) }"""

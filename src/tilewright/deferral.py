@@ -1,7 +1,7 @@
 """ONNX models that can be compiled only once they are called.
 
 Two things may be open until then: the form of an input (its rank, the length of a sequence, whether an optional is
-there), and the values of small inputs that decide axes or a rank. Each answer gets a model of its own.
+there), and the values of small inputs or of sizes that an op needs as constants. Each answer gets a model of its own.
 """
 
 import functools
@@ -62,15 +62,22 @@ class _ByForm(_Deferred):
 
 
 class _ByValue(_Deferred):
-    def _build(self, key: tuple[tuple[Signature, tuple[int, ...], bytes], ...]) -> Model:
-        values = {x.name: np.frombuffer(data, x.outer_type or x.dtype.numpy).reshape(shape) for x, shape, data in key}
-        return replace(self._source, values={**self._source.values, **values}).model()
+    def __init__(self, source: "Source", needed: ValuesNeededError) -> None:
+        super().__init__(source, input_signatures(source.proto, source.sizes, source.forms), needed.inputs)
+        self._sizes = needed.sizes
+
+    def _build(self, key: tuple[Any, Any]) -> Model:
+        known, sizes, source = *key, self._source
+        values = {x.name: np.frombuffer(data, x.outer_type or x.dtype.numpy).reshape(shape) for x, shape, data in known}
+        return replace(source, sizes={**source.sizes, **dict(sizes)}, values={**source.values, **values}).model()
 
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
         given = self._in_order(positional, named)
-        self.sizes_of(values := list(map(as_array, given, self.inputs)))
-        known = ((x, arrays.to_host(y)) for x, y in zip(self.inputs, values, strict=True) if x.name in self._deciding)
-        return self._model_for(tuple((x, array.shape, array.tobytes()) for x, array in known))(*given)
+        values = list(map(as_array, given, self.inputs))
+        sizes = zip(map(str, self.program.sizes), self.sizes_of(values), strict=True)
+        hosted = ((x, arrays.to_host(y)) for x, y in zip(self.inputs, values, strict=True) if x.name in self._deciding)
+        known = tuple((x, array.shape, array.tobytes()) for x, array in hosted)
+        return self._model_for((known, tuple(pair for pair in sizes if pair[0] in self._sizes)))(*given)
 
 
 @dataclass(frozen=True)
@@ -92,4 +99,4 @@ class Source:
         try:
             return self.build(lambda sizes: import_model(self.proto, {**self.sizes, **sizes}, self.forms, self.values))
         except ValuesNeededError as needed:
-            return _ByValue(self, input_signatures(self.proto, self.sizes, self.forms), needed.inputs)
+            return _ByValue(self, needed)

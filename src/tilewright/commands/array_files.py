@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.commands.options import writing
@@ -58,9 +59,14 @@ def _as_bfloat16(array: Array) -> Array:
     return array.astype(DType.BFLOAT16.numpy) if array.dtype == np.float32 else array
 
 
+def widened(array: Array) -> Array:
+    """As float32, if NumPy itself does not have its type."""
+    return array.astype(np.float32) if hasattr(ml_dtypes, array.dtype.name) else array
+
+
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     """Not by `np.savez`, which would take an output named "file" for its own argument."""
     with writing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array)
+                np.save(member, widened(array))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import api
-from tilewright.commands.array_files import read_inputs, split_argument, write_outputs
+from tilewright.commands.array_files import read_inputs, split_argument, widened, write_outputs
 from tilewright.commands.options import (
     SOURCE_HELP,
     add_compile_options,
@@ -18,7 +18,7 @@ from tilewright.commands.options import (
     refuse_overwriting,
     whole_number,
 )
-from tilewright.dtypes import Array, DType
+from tilewright.dtypes import Array
 from tilewright.indexing.expression import Symbol
 from tilewright.measurement.inputs import random_inputs
 
@@ -54,7 +54,12 @@ def execute(parsed: argparse.Namespace) -> int:
     missing = [x for x in model.inputs if x.name not in given]
     inputs = given | dict(zip((x.name for x in missing), random_inputs(missing, sizes, parsed.seed), strict=True))
     results = model(**inputs)
-    outputs = dict(zip(results.names, results, strict=True))
+    outputs: dict[str, Array] = {}
+    for name, result in zip(results.names, results, strict=True):
+        if isinstance(result, list):
+            outputs |= {f"{name}[{number}]": array for number, array in enumerate(result)}
+        elif result is not None:
+            outputs[name] = result
     if parsed.output:
         write_outputs(parsed.output, outputs)
 
@@ -78,8 +83,8 @@ def _signature(name: str, array: Array) -> dict[str, Any]:
 
 
 def _statistics(array: Array) -> dict[str, Any]:
-    """Of the finite elements."""
-    values = array.astype(DType.of(array.dtype).computed.numpy, copy=False)
+    """Of the finite elements, or of their magnitudes if they are complex."""
+    values = np.abs(array) if np.iscomplexobj(array) else widened(array)
     values = values[np.isfinite(values)]
     figures = [values.min().item(), values.mean(dtype=np.float64).item(), values.max().item()] if values.size else []
     return dict(itertools.zip_longest(_FIGURES, figures)) | {"not_finite": array.size - values.size}

@@ -23,11 +23,11 @@ from tilewright.indexing.expression import Index, Symbol
 
 
 class ValuesNeededError(Error):
-    """The values of some inputs decide axes or a rank, so the model can be compiled only once they are given."""
+    """The model can be compiled only once a call gives the values of these inputs and of these dynamic sizes."""
 
-    def __init__(self, problem: str, inputs: list[str]) -> None:
+    def __init__(self, problem: str, inputs: list[str], sizes: list[str]) -> None:
         super().__init__(problem)
-        self.inputs = inputs
+        self.inputs, self.sizes = inputs, sizes
 
 
 @dataclass

@@ -49,6 +49,8 @@ def standard_body(node: Node) -> onnx.FunctionProto:
         text = schema.get_function_with_opset_version(_version(schema.function_opset_versions, node.opset))
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(text)
     if not function.node:
+        for size in (size for value in node.inputs for x in tensors_in(value) for size in x.shape):
+            node.static(size, "a size that ONNX's function body needs")
         raise Error("ONNX has no function body for these attributes and inputs")
     function.attribute_proto.extend(x.default_value for x in schema.attributes.values() if x.default_value.type)
     return function

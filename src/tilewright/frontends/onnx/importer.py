@@ -13,9 +13,9 @@ from tilewright.frontends.onnx import functions, operators  # noqa: F401
 from tilewright.frontends.onnx.interface import Form, declare_inputs, flatten_outputs
 from tilewright.frontends.onnx.node import TRANSLATORS, describe, domain_of, full_name, schema_of
 from tilewright.frontends.onnx.scope import Scope, Whole, all_nodes, opsets_of
-from tilewright.frontends.onnx.values import Coded, constant, tensors_in
+from tilewright.frontends.onnx.values import Coded, Value, constant, tensors_in
 from tilewright.graph.complex_graph import CodedGraph
-from tilewright.graph.ir import Graph, Input
+from tilewright.graph.ir import Constant, Graph, Input
 from tilewright.graph.sizes import collect_assumptions
 
 _OLDEST_OPSET = 7
@@ -43,9 +43,9 @@ def import_model(
 
     given = declare_inputs(model, sizes, forms)
     inputs = tuple(x for value in given.values() for x in tensors_in(value) if isinstance(x, Input))
-    whole = Whole(tuple(x for x in inputs if x.name in given), _local_functions(model))
+    whole = Whole(inputs, _local_functions(model))
     with collect_assumptions() as assumptions:
-        results = Scope(whole, opsets).run(model.graph, given | {name: constant(x, name) for name, x in values.items()})
+        results = Scope(whole, opsets).run(model.graph, {name: _fixed(x, values) for name, x in given.items()})
     outputs = list(flatten_outputs({x.name: result for x, result in zip(model.graph.output, results, strict=True)}))
     outer_types = {name: value.form.name for name, value in given.items() if isinstance(value, Coded)}
     return CodedGraph(
@@ -54,6 +54,13 @@ def import_model(
         assumptions,
         outer_types=outer_types | {name: outer_type for name, _, outer_type in outputs},
     )
+
+
+def _fixed(value: Value, values: Mapping[str, Array]) -> Value:
+    if isinstance(value, list):
+        return [Constant(values[x.name], x.name) if x.name in values else x for x in value]
+    names = [x.name for x in tensors_in(value) if x.name in values]
+    return constant(values[names[0]], names[0]) if names else value
 
 
 def _local_functions(model: onnx.ModelProto) -> dict[tuple[str, str], onnx.FunctionProto]:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import onnx
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.values import Coded, Value, elements_of, folded
+from tilewright.frontends.onnx.values import Coded, Value, elements_of, folded, sizes_in
 from tilewright.graph.control import ValuesNeededError
 from tilewright.graph.ir import Constant, Input, Tensor, in_order
 from tilewright.graph.ops import control, views
 from tilewright.graph.scalar import Scalar, index_of
 from tilewright.graph.sizes import assume_equal, known_scalars
-from tilewright.indexing.expression import ONE, Index, as_index
+from tilewright.indexing.expression import ONE, Index, Symbol, as_index
 
 if TYPE_CHECKING:
     from tilewright.frontends.onnx.scope import Scope
@@ -170,18 +170,27 @@ class Node:
             raise self.needs_values(x)
         return list(map(int, x.array.reshape(-1)))
 
+    def static(self, size: Index, what: str) -> int:
+        if size.constant is None:
+            raise self._deferred(f"{what} is {size}, but must not depend on data", [], size.symbols)
+        return size.constant
+
     def of_known_length(self, position: int) -> Tensor:
-        if self[position].size.constant is None:
-            raise self.needs_values(self[position])
+        self.static(self[position].size, f"the length of input {position}")
         return self[position]
 
     def needs_values(self, x: Tensor) -> Error:
-        sources = [source for source in in_order([x]) if isinstance(source, Input)]
-        problem = f"the values of {x.name!r} decide axes, a rank or the length of a sequence, "
-        problem += "so they must come from constants or small inputs"
-        inputs = self.scope.model.inputs
-        if sources and all(s in inputs and (s.size.constant or 0) <= _LONGEST_SPECIALIZED for s in sources):
-            return ValuesNeededError(problem, [source.name for source in sources])
+        problem = f"the values of {x.name!r} decide axes, a rank or the length of a sequence"
+        inputs = [source for source in in_order([x]) if isinstance(source, Input)]
+        return self._deferred(f"{problem}, so they must come from constants or small inputs", inputs, sizes_in(x))
+
+    def _deferred(self, problem: str, inputs: Collection[Input], sizes: Collection[Symbol]) -> Error:
+        """An error that a call can resolve, if it gives all that is needed."""
+        given = self.scope.model.inputs
+        are_small = all(x in given and (x.size.constant or 0) <= _LONGEST_SPECIALIZED for x in inputs)
+        if are_small and (inputs or sizes) and all(any(size in x.shape for x in given) for size in sizes):
+            names = [x.name for x in inputs if x.size.constant is not None]  # the others must first prove to be small
+            return ValuesNeededError(problem, names, [size.name for size in sizes])
         return Error(problem)
 
     def sizes(self, name: str, position: int) -> list[Index]:

@@ -29,7 +29,7 @@ _MOVERS |= {"Transpose", "Unsqueeze"}
 class Whole:
     """What all scopes of a model share."""
 
-    inputs: tuple[Input, ...]  # those whose values a call can fix
+    inputs: tuple[Input, ...]
     functions: Mapping[tuple[str, str], onnx.FunctionProto]
     seed: Input = field(default_factory=lambda: Input(CALL_SEED, DType.INT64, (as_index(2),)))
     is_random: bool = False

@@ -14,7 +14,8 @@ from tilewright.graph.ops import views
 from tilewright.graph.ops.codes import Format
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import known_scalars
-from tilewright.indexing.expression import as_index
+from tilewright.indexing.expression import Symbol, as_index
+from tilewright.indexing.maps import symbols_of
 
 
 class Coded(NamedTuple):
@@ -58,12 +59,17 @@ def constant(array: Array, name: str = "") -> Tensor | Coded:
     return Coded(Constant(array.view(np.uint8), name), form) if form else Constant(array, name)
 
 
+def sizes_in(x: Tensor) -> set[Symbol]:
+    """The dynamic sizes that `x` depends on."""
+    sources = in_order([x])
+    bodies = (source.body.symbols for source in sources if isinstance(source, Structured))
+    return {size for size in symbols_of(n for source in sources for n in source.shape).union(*bodies) if size.is_size}
+
+
 def folded(x: Tensor) -> Tensor:
     """A constant, if `x` depends on no input and no size."""
-    for source in in_order([x]):
-        sizes = source.body.symbols - set(source.axes) if isinstance(source, Structured) else ()
-        if isinstance(source, Input) or sizes or any(extent.constant is None for extent in source.shape):
-            return x
+    if any(isinstance(source, Input) for source in in_order([x])) or sizes_in(x):
+        return x
     return Constant(interpreter.interpret(Graph((), {"": x}), [])[0], x.name)
 
 

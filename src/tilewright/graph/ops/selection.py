@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 from tilewright.dtypes import DType
-from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
 from tilewright.graph.ops import control, scans, sorting, views
@@ -50,10 +49,8 @@ class Distinct(NamedTuple):
 
 
 def distinct_rows(x: Tensor, is_sorted: bool, name: str) -> Distinct:
-    """Of a matrix, in lexical order or else in that of their first occurrence. NaN equals NaN."""
+    """Of a matrix of static width, in lexical order or else in that of their first occurrence. NaN equals NaN."""
     length, width = x.shape
-    if width.constant is None:
-        raise Error(f"the slices to compare have {width} elements; fix that size when compiling")
 
     def take(values: Tensor, positions: Tensor) -> Tensor:
         return views.take(values, positions, 0, name)
@@ -66,7 +63,7 @@ def distinct_rows(x: Tensor, is_sorted: bool, name: str) -> Distinct:
         return ~(own.equals(previous) | (is_nan(own) & is_nan(previous))) | index_value(at[0]).equals(0)
 
     order = counting(length)
-    for column in reversed(range(width.constant)):
+    for column in reversed(range(width.offset)):
         order = take(order, sorting.sorting_order(take(row(x, column, 1), order), 0, descending=False))
     rows = take(x, order)
     is_first = reduce("maximum", compute(x.shape, differs), [1], keep_axes=False)

@@ -41,10 +41,7 @@ def _after_past(past: Tensor | None, x: Tensor) -> Tensor:
 def _attend(
     node: Node, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, lookahead: Index | None
 ) -> Tensor:
-    if not (scale := node.attribute("scale", 0)):
-        if not query.shape[3].constant:
-            raise Error(f"the heads have a depth of {query.shape[3]}; fix that size when compiling, or give a scale")
-        scale = 1 / math.sqrt(query.shape[3].offset)
+    scale = node.attribute("scale", 0) or max(node.static(query.shape[3], "the depth of a head"), 1) ** -0.5
     if mask:
         shape = [*query.shape[:3], key.shape[2]]
         for found, wanted in zip(views.broadcast_shape(mask.shape, shape)[::-1], shape[::-1], strict=False):
@@ -144,7 +141,8 @@ def _rotate(
 def _rotary(node: Node) -> Tensor:
     node.allow_only(range(4), "num_heads rotary_embedding_dim interleaved scale")
     x, ids, tables = node.of_rank(0, 3, 4), cast(node[1], DType.INT64), [node.of_rank(n, 2) for n in (2, 3)]
-    heads = split_heads(x, node.attribute("num_heads", 0) or (x.shape[2] // (2 * tables[0].shape[1])).offset)
+    heads_by_width = x.shape[-1] // (2 * tables[0].shape[1]) if x.rank == 3 else ONE
+    heads = split_heads(x, node.attribute("num_heads", 0) or node.static(heads_by_width, "the number of heads"))
     if width := node.attribute("rotary_embedding_dim", 0):
         assume_nonnegative(tables[0].shape[1] - width // 2, f"the tables are too narrow for {width} features")
         tables = [views.strided_slice(table, 1, ZERO, as_index(width // 2)) for table in tables]

@@ -142,5 +142,6 @@ def _compress(node: Node) -> Tensor:
 def _unique(node: Node) -> list[Tensor]:
     x, axis = _along_axis(node)
     rows = arranging.merge_axes(arranging.move_axis(x, axis, 0), 1, x.rank - 1)
+    node.static(rows.shape[1], "the size of a slice")
     distinct = selection.distinct_rows(rows, bool(node.attribute("sorted", 1)), node.label)
     return [views.take(x, distinct.firsts, axis, str(node)), *distinct]

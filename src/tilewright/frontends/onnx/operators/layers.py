@@ -106,7 +106,8 @@ def _convolution(node: Node) -> Tensor:
 @translates("ConvTranspose")
 def _transposed_convolution(node: Node) -> Tensor:
     x, weight, padding = node[0], node[1], padding_of(node)
-    stated = stated_windows(node, weight.shape[2:], x.rank - 2)
+    taps = [as_index(node.static(size, "a size of the filter")) for size in weight.shape[2:]]
+    stated = stated_windows(node, taps, x.rank - 2)
     extras, wanted = node.attribute("output_padding", [0] * len(stated)), node.attribute("output_shape", [])
     if len(extras) != len(stated) or 0 < len(wanted) < len(stated):
         raise Error(f"output_padding and output_shape must have one size for each of {len(stated)} spatial axes")
@@ -118,6 +119,7 @@ def _transposed_convolution(node: Node) -> Tensor:
             length = as_index(wanted[axis - len(stated)]) if wanted else count * window.stride
             excess = maximum(whole - length, 0)
             before = excess // 2 if padding == "SAME_UPPER" else excess - excess // 2
+        node.static(before, "the padding")
         assume_nonnegative(length, f"the padding is more than the {whole} that the windows cover")
         windows.append(dataclasses.replace(window, before=before, after=whole - extra - before - length))
         space.append(length)

@@ -60,9 +60,9 @@ def _split(node: Node) -> list[Value]:
     x, axis, split = node[0], node.axis(0), node.optional(1)
     if split and split.rank:
         return [arranging.pieces(x, axis, node.sizes("split", 1))]
-    length, (step,) = x.shape[axis].constant, node.integers("split", 1) or [1]
-    if length is None or step < 1:
-        raise Error(f"cannot count pieces of {step} in a size of {x.shape[axis]}; fix that size when compiling")
+    length, (step, *_) = node.static(x.shape[axis], "the size to split"), node.integers("split", 1) or [1]
+    if step < 1:
+        raise Error(f"the pieces have size {step}; it must be positive")
     pieces = arranging.pieces(x, axis, [as_index(min(step, length - start)) for start in range(0, length, step)])
     return [pieces if split or node.attribute("keepdims", 1) else [arranging.row(y, 0, axis) for y in pieces]]
 

@@ -17,9 +17,9 @@ from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ZERO, Index, as_index, minimum
 
 
-def _parts(x: Tensor) -> tuple[Tensor, ...]:
+def _parts(node: Node, x: Tensor) -> tuple[Tensor, ...]:
     elementwise.require_floats(x)
-    if x.rank < 2 or x.shape[-1].constant not in (1, 2):
+    if x.rank < 2 or node.static(x.shape[-1], "the last size") not in (1, 2):
         raise Error(f"the signal is {list(x.shape)}; its last axis must have size 1 or 2")
     return tuple(cast(arranging.row(x, n, x.rank - 1), x.dtype.computed) for n in range(x.shape[-1].offset))
 
@@ -27,9 +27,9 @@ def _parts(x: Tensor) -> tuple[Tensor, ...]:
 def _length(node: Node, position: int, default: Index) -> int:
     if given := node.integers("length", position):
         default = as_index(given[0])
-    if default.constant is None or default.constant < 1:
-        raise Error(f"the transform's length is {default}; it must be positive, and fixed when compiling")
-    return default.constant
+    if (length := node.static(default, "the length of the transform")) < 1:
+        raise Error(f"the length of the transform is {length}; it must be positive")
+    return length
 
 
 def _resized(parts: Sequence[Tensor], axis: int, length: int) -> tuple[Tensor, ...]:
@@ -44,7 +44,7 @@ def _forward(parts: Sequence[Tensor], axis: int, length: int, is_onesided: bool)
 
 @translates("DFT")
 def _transform(node: Node) -> Tensor:
-    parts, is_onesided = _parts(node[0]), bool(node.attribute("onesided", 0))
+    parts, is_onesided = _parts(node, node[0]), bool(node.attribute("onesided", 0))
     given = node.attribute("axis", 1) if node.opset < 20 else (node.integers("axes", 2) or [-2])[0]
     if (axis := normalize_axis(given, node[0].rank)) == parts[0].rank:
         raise Error("the last axis holds the real and imaginary parts; transform another")
@@ -64,7 +64,7 @@ def _transform(node: Node) -> Tensor:
 @translates("STFT")
 def _short_time_transform(node: Node) -> Tensor:
     signal, window = node.of_rank(0, 2, 3), node.optional(2)
-    parts = _parts(signal if signal.rank == 3 else arranging.with_unit_axis(signal, 2))
+    parts = _parts(node, signal if signal.rank == 3 else arranging.with_unit_axis(signal, 2))
     length, (step, *_) = _length(node, 3, window.size if window else signal.shape[1]), node.integers("step", 1) or [0]
     Window(as_index(length), step).count(signal.shape[1])  # which checks them
     frames = [views.windows_along(x, 1, as_index(length), step) for x in parts]
