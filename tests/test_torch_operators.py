@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional
-from torch_support import DEVICE, assert_close, backend, check, integers, normal, strict, tensor  # noqa: F401
+from torch_support import DEVICE, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
 
 import tilewright
 
@@ -231,6 +231,15 @@ def test_repeated_indices_add_up():
         )
 
     check(function, normal(5, 4, grad=True), integers(0, 4, 30), integers(0, 4, 30))
+
+
+def test_views_of_storage_stay_in_one_program(programs):  # noqa: F811
+    def function(x):
+        y = (x * 2).as_strided((3, 2), (4, 1), 2) + 1
+        return (y.view(torch.int32) >> 23) + 1
+
+    check(function, normal(3, 5).t())
+    assert len(programs) == 1
 
 
 def test_a_number_is_written_under_a_mask():

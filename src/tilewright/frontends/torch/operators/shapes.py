@@ -5,7 +5,7 @@ from tilewright.errors import Error
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import elementwise, scatters, views
+from tilewright.graph.ops import bits, elementwise, scatters, views
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_nonnegative
@@ -103,7 +103,7 @@ def _strided(call: Call) -> Tensor:
 def _reinterpret(call: Call) -> Tensor:
     if call.dtype.bytes != call.x.dtype.bytes or DType.BOOL in (call.dtype, call.x.dtype):
         raise Error(f"viewing {call.x.dtype} as {call.dtype} is not supported")
-    return elementwise.pointwise(lambda value: scalar.bitcast(value, call.dtype), call.x)
+    return bits.reinterpret(call.x, call.dtype)
 
 
 @translates("as_strided_scatter")
