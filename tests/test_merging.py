@@ -14,7 +14,7 @@ from tilewright.graph.interpreter import interpret
 from tilewright.graph.ir import Graph, Input, compute
 from tilewright.graph.ops import contractions, reductions, scans, scatters, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, relu, sigmoid
-from tilewright.graph.scalar import Scalar, index_value, literal, select
+from tilewright.graph.scalar import Scalar, apply, index_value, literal, select
 from tilewright.indexing.expression import ONE, ZERO, as_index
 from tilewright.runtime.arrays import aligned_copy
 from tilewright.thread import ir as thread
@@ -134,6 +134,16 @@ def test_a_loss_stores_neither_its_logarithms_nor_its_one_hot_gradient(where):
 
     program = check(where, function, normal(16, 5000), integers(0, 5000, 16, 1)).program
     assert sum(size.constant for size in program.slot_bytes) < 1000
+
+
+def test_a_spelled_out_sum_of_exponentials_takes_one_pass(where):
+    def function(x):
+        top = reductions.reduce("maximum", x, [1], keep_axes=True)
+        return [top, total(arithmetic(lambda value, top: apply("exp", value - top), x, top), 1)]
+
+    x = normal(3, 17_000)
+    x[1], x[2, :9000] = -np.inf, -np.inf
+    assert len(check(where, function, x, split=2).program.launches) == 2
 
 
 def test_a_long_row_is_read_from_memory_once(monkeypatch):

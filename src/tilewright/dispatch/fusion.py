@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.dispatch.chain import products_in
-from tilewright.dispatch.one_hot import pick_one_hot
+from tilewright.dispatch.shortcuts import pick_one_hot
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan
 from tilewright.graph.ir import Assembled, Graph, Structured, Tensor, tensor_of
@@ -83,7 +83,10 @@ def fuse(graph: Graph, target: Target) -> Graph:
     for op in reversed(ops):
         takers = list(readers[op])
         is_offered = op not in stored and (len(takers) == 1 or _is_worth_repeating(op, efforts[op], takers))
-        if is_offered and all(_may_inline(op, group, op in after_reduction, target) for group in takers):
+        if is_offered and all(
+            _may_inline(op, group, op in after_reduction or efforts[op].operations > _CHEAP_OPERATIONS, target)
+            for group in takers
+        ):
             for group in takers:
                 group.body = scalar.replace(group.body, {load: _element(op, load) for load, _ in group.reads(op)})
         else:
@@ -196,7 +199,8 @@ def _at_most(size: Index, limit: int) -> bool:
     return size.constant is not None and size.constant <= limit
 
 
-def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Target) -> bool:
+def _may_inline(op: Structured, group: _Group, ends_a_kernel: bool, target: Target) -> bool:
+    """With `ends_a_kernel`, what leads up to the op needs a kernel anyway, and that may as well compute the op."""
     reads = list(group.reads(op))
     if len(reads) > _MOST_READS or not all(_may_gather(op, load, group) for load, _ in reads if load.lookups):
         return False
@@ -217,7 +221,7 @@ def _may_inline(op: Structured, group: _Group, after_reduction: bool, target: Ta
             return False  # windows overlap, so each element would be computed many times
         if isinstance(reduction, Contract):
             repeats = trip_count(group.axes - used)
-            if after_reduction or (target.copy_engine and not _at_most(repeats, _WIDEST_TILE)):
+            if ends_a_kernel or (target.copy_engine and not _at_most(repeats, _WIDEST_TILE)):
                 return False
             operand = next(side for side in reduction.children if load in scalar.loads(side))
             if len(scalar.loads(op.body)) > 2 or not _is_cheap(scalar.replace(operand, {load: op.element(load.map)})):

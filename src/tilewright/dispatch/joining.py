@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from tilewright.buffers import Buffer
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Dispatch, Result, fullest_offsets, windows_of
+from tilewright.dispatch.shortcuts import exponentials_in_one_pass
 from tilewright.dispatch.splitting import can_split, cut_loop
 from tilewright.graph import scalar
 from tilewright.graph.folds import Scan, Search
@@ -46,7 +47,7 @@ def join(first: Dispatch, second: Dispatch, unwanted: frozenset[Buffer], target:
         moved = later if inner is second else earlier
         if all(map(_is_rearranged, inner.results, moved.results)) and (both := _forwarded(earlier, later)):
             kept = tuple(result for result in both.results if result.buffer not in unwanted)
-            if _is_sweep(both) and _is_efficient(joined := simplify_loops(_in_use(both, kept)), first, target):
+            if _is_sweep(both) and _is_efficient(joined := _tidied(both, kept), first, target):
                 return joined
     return None
 
@@ -178,8 +179,9 @@ def _is_sweep(dispatch: Dispatch) -> bool:
     return all(result.offset.variables in (rows, loops) for result in dispatch.results)
 
 
-def _in_use(dispatch: Dispatch, results: tuple[Result, ...]) -> Dispatch:
-    return Dispatch(tuple(x for x in dispatch.loops if any(x in y.offset.symbols for y in results)), results)
+def _tidied(dispatch: Dispatch, results: tuple[Result, ...]) -> Dispatch:
+    loops = tuple(loop for loop in dispatch.loops if any(loop in result.offset.symbols for result in results))
+    return exponentials_in_one_pass(simplify_loops(Dispatch(loops, results)))
 
 
 def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:

@@ -58,8 +58,8 @@ def _count(x: Tensor, axes: Collection[int]) -> Index:
     return product(x.shape[axis] for axis in axes)
 
 
-def _is_long(x: Tensor, axes: Collection[int]) -> bool:
-    return (_count(x, axes) - _LONGEST_HELD_ROW - 1).is_nonnegative
+def is_long(count: Index) -> bool:
+    return (count - _LONGEST_HELD_ROW - 1).is_nonnegative
 
 
 def _mean_wide(x: Tensor, axes: Collection[int]) -> Tensor:
@@ -94,19 +94,13 @@ def position_of_extremum(combiner: str, x: Tensor, axis: int, keep_axis: bool, l
 
 
 def softmax(x: Tensor, axes: Collection[int], logarithm: bool = False) -> Tensor:
+    top, rest = _exponentials(x, axes, is_precise=logarithm)
     if logarithm:
-        logs = pointwise(lambda value, top, log: widen(value) - top - log, x, *softmax_statistics(x, axes))
-        return cast(logs, x.dtype)
-    top, rest = _exponentials(x, axes, is_precise=False)
+        logs = arithmetic(log_one_plus, rest)
+        return cast(pointwise(lambda value, top, log: widen(value) - top - log, x, top, logs), x.dtype)
     shares = arithmetic(lambda rest: 1 / (rest + 1), rest)
     result = pointwise(lambda value, top, share: apply("exp", widen(value) - top) * share, x, top, shares)
     return cast(Softmax(result, Part.WEIGHTS, x, *axes) if len(axes) == 1 else result, x.dtype)
-
-
-def softmax_statistics(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:
-    """The maximum m, and the logarithm of the sum of exp(x - m). The axes stay, and 16-bit floats give float32."""
-    top, rest = _exponentials(x, axes, is_precise=True)
-    return top, arithmetic(log_one_plus, rest)
 
 
 def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[Tensor, Tensor]:
@@ -119,7 +113,7 @@ def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[T
         return _reduce_wide("add", pointwise(lambda value, top: term(widen(value) - top), x, top), axes)
 
     require_operation("exp", x.dtype.computed)
-    if _is_long(x, axes):
+    if is_long(_count(x, axes)):
         return _over_axes(x, axes, functools.partial(carried, 0)), _over_axes(x, axes, functools.partial(carried, 1))
     top = _reduce_wide("maximum", x, axes)
     if not is_precise:
@@ -168,7 +162,7 @@ def layer_norm(
     x: Tensor, axes: Collection[int], scale: Tensor, shift: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the inverse standard deviation."""
-    mean, squares = _mean_and_squares(x, axes, in_one_pass=_is_long(x, axes))
+    mean, squares = _mean_and_squares(x, axes, in_one_pass=is_long(_count(x, axes)))
     inverse = _inverse_deviation(_variance(squares, _count(x, axes)), epsilon)
     normalized = pointwise(lambda value, mean, inverse: (widen(value) - mean) * inverse, x, mean, inverse)
     return _scale_and_shift(normalized, scale, shift, x.dtype), mean, inverse
