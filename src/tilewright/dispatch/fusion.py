@@ -162,18 +162,17 @@ def _epilogue_ends(ops: list[Structured], outputs: set[Tensor]) -> set[Tensor]:
             waiting.remove(user)
             length = length if waiting else len(members)
             waiting.update(users[user])
-        while length > 1 and _only_widens(members[length - 1], users, outputs):
-            length -= 1
+        last = members[length - 1]
+        if _widens(last) and last not in outputs and not any(isinstance(user.body, Contract) for user in users[last]):
+            length -= 1  # sweeps cast for themselves, and read fewer bytes
         claimed.update(members[:length])
         ends.add(members[length - 1])
     return ends
 
 
-def _only_widens(op: Structured, users: dict[Tensor, list[Structured]], outputs: set[Tensor]) -> bool:
-    """Whether it is a cast that sweeps would do for themselves, reading fewer bytes."""
+def _widens(op: Structured) -> bool:
     narrow = scalar.without_casts(op.body)
-    is_cast = isinstance(narrow, Load) and narrow.dtype.bytes < op.dtype.bytes
-    return is_cast and op not in outputs and not any(isinstance(user.body, Contract) for user in users[op])
+    return isinstance(narrow, Load) and narrow.dtype.bytes < op.dtype.bytes
 
 
 def _is_one_to_one(load: Load, loops: frozenset[Symbol]) -> bool:
@@ -211,7 +210,9 @@ def _may_inline(op: Structured, group: _Group, ends_a_kernel: bool, target: Targ
     if not reads:  # folding dropped the only use
         return True
     if products_in(group.body) and any(reduction for _, reduction in reads):
-        return False  # a chain has taken in all that it should
+        # A chain has taken in all that it should. Only between its products may it as well read a narrow type.
+        operands = {x for node in scalar.reductions(group.body) if isinstance(node, Contract) for x in node.children}
+        return _widens(op) and all(load not in operands for load, _ in reads)
     if own := scalar.reductions(op.body):
         is_alone = len(reads) == 1 and not group.body.depth and not isinstance(own[0], Scan)
         return is_alone and _is_one_to_one(reads[0][0], group.axes)
