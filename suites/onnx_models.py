@@ -129,12 +129,26 @@ def kokoro(folder):
     return folder / "kokoro.onnx", calls
 
 
-def quantized_minilm(_):
-    def calls(_):
-        for shape in (1, 7), (3, 32):
-            yield [tokens(*shape, limit=9999), np.ones(shape, np.int64), np.zeros(shape, np.int64)]
+def sentences(_):
+    for batch, length in (1, 7), (3, 32):
+        mask = np.arange(length) < RANDOM.integers(2, length + 1, (batch, 1))
+        yield [tokens(batch, length, limit=9999), mask.astype(np.int64), np.zeros((batch, length), np.int64)]
 
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), calls
+
+def quantized_minilm(_):
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), sentences
+
+
+def fused_minilm(folder):
+    """As ONNX Runtime's optimiser and its 4-bit quantiser leave it."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    fused = optimize_model(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), "bert", opt_level=0)
+    quantizer = MatMulNBitsQuantizer(fused.model, block_size=32)
+    quantizer.process()
+    onnx.save(quantizer.model.model, folder / "fused-minilm.onnx")
+    return folder / "fused-minilm.onnx", sentences
 
 
 # With the largest error to accept, as a share of the norm of ONNX Runtime's result.
@@ -145,6 +159,7 @@ MODELS = {
     "piper": (piper, 1e-3),
     "kokoro": (kokoro, 1e-3),
     "quantized-minilm": (quantized_minilm, 1e-3),
+    "fused-minilm": (fused_minilm, 1e-4),
 }
 
 

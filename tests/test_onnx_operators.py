@@ -7,6 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 from support import Builder, check, integers, normal
 
+import tilewright
+
 MATRIX, CUBE, IMAGE = normal(7, 13), normal(5, 3, 13), normal(2, 4, 9, 7)
 BYTES, SIGNED = integers(0, 256, 5, 300, dtype=np.uint8), integers(-64, 64, 300, 7, dtype=np.int8)
 HIDDEN, KEYS, PAST = normal(2, 5, 32), normal(2, 6, 32), normal(2, 2, 3, 16)
@@ -128,6 +130,13 @@ CASES = {
         [BYTES],
         [0],
     ),
+    "convolved bytes": (
+        lambda b, x: b.ConvInteger(
+            x, integers(0, 256, 4, 60, 3, 3, dtype=np.uint8), np.uint8(1), group=2, pads=[1] * 4
+        ),
+        [integers(200, 256, 1, 120, 4, 5, dtype=np.uint8)],
+        [0],
+    ),
     "four bits": (four_bits, [normal(2, 3, 40)], [0, 1]),
     "four-bit embedding": (
         lambda b, at: fused(
@@ -210,3 +219,14 @@ def test_operator(where, name):
     proto = b.model(*([outputs] if isinstance(outputs, str) else outputs))
     proto.opset_import.append(helper.make_opsetid(EXTENSIONS, 1))
     check(proto, where, [first, *others])
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("length", [203, None])
+def test_the_top_of_a_long_row_keeps_ties_in_order(largest, length):
+    b, x = Builder(), np.float32([-np.inf, np.nan, np.inf, np.nan, 0, 0])[:, None].repeat(203, 1)
+    x[2:, [200, 7, 150]], x[3, 100], x[5] = [np.nan, -np.inf, 1], np.inf, normal(203).round()
+    proto = b.model(*b.TopK(b.input("x", [6, length]), [5], outputs=2, largest=largest))
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)  # NaN is the greatest
+    expected = np.argsort(-ranks if largest else ranks, 1, kind="stable")[:, :5]
+    np.testing.assert_array_equal(tilewright.compile(proto, target="cpu")(x)[1], expected)

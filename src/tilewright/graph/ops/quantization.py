@@ -1,16 +1,20 @@
 """Numbers kept as `(value / scale) + zero`, and exact products of bytes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import contractions, reductions, views
+from tilewright.graph.ops import contractions, convolutions, reductions, views
+from tilewright.graph.ops.arranging import merge_axes, move_axis, split_axis
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
+from tilewright.graph.ops.windows import Window
 from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_equal
-from tilewright.indexing.expression import ONE, ZERO, as_index, ceil_divide
+from tilewright.indexing.expression import ONE, ZERO, as_index, ceil_divide, product
 
 _EXACT_TERMS = 256  # so many products of differences of bytes add up exactly in float32
 
@@ -80,9 +84,18 @@ def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
     def in_runs(x: Tensor, axis: int) -> Tensor:
         none = [ZERO] * x.rank
         x = views.pad(x, none, views.with_axis(none, axis, runs * terms - depth), scalar.literal(0, x.dtype))
-        order = [other for other in range(x.rank + 1) if other != axis]
-        order.insert(x.rank - 2, axis)
-        return views.transpose(views.reshape(x, views.with_axis(x.shape, axis, runs, terms)), order)
+        return move_axis(views.reshape(x, views.with_axis(x.shape, axis, runs, terms)), axis, x.rank - 2)
 
     sums = cast(contractions.matmul(in_runs(left, left.rank - 1), in_runs(right, right.rank - 2)), DType.INT32)
     return reductions.reduce("add", sums, [sums.rank - 3], keep_axes=False)
+
+
+def exact_convolution(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """The same for a convolution. Each run of a group's channels becomes a group of its own."""
+    channels, taps = weight.shape[1].constant, product(weight.shape[2:]).constant
+    if not channels or not taps or taps > _EXACT_TERMS:
+        return convolutions.convolution(cast(x, DType.INT32), cast(weight, DType.INT32), None, windows, groups)
+    runs = next(n for n in range(1, channels + 1) if channels % n == 0 and channels // n * taps <= _EXACT_TERMS)
+    by_run = move_axis(split_axis(split_axis(weight, 1, runs), 0, groups), 2, 1)
+    sums = cast(convolutions.convolution(x, merge_axes(by_run, 0, 3), None, windows, groups * runs), DType.INT32)
+    return merge_axes(reductions.reduce("add", split_axis(split_axis(sums, 1, groups), 2, runs), [2], False), 1)

@@ -7,7 +7,7 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import arranging, control, division, scatters, selection, sorting, views
+from tilewright.graph.ops import arranging, control, division, ranking, scatters, selection, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.ops.views import At, normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select
@@ -117,8 +117,7 @@ def _top(node: Node) -> list[Tensor]:
     count = as_index(node.attributes["k"]) if "k" in node.attributes else node.size("k", 1)
     for room in count, x.shape[axis] - count:
         assume_nonnegative(room, f"k is {count}; it must be from 0 to {x.shape[axis]}")
-    order = sorting.sorting_order(x, axis, descending=bool(node.attribute("largest", 1)))
-    order = views.strided_slice(order, axis, ZERO, count)
+    order = ranking.leading_order(x, axis, count, bool(node.attribute("largest", 1)), str(node))
     return [views.take_along(x, order, axis, str(node)), order]
 
 

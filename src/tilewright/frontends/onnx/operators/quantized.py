@@ -6,13 +6,14 @@ import onnx
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import Node, translates
+from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.operators.casts import convert, numbers, type_at
 from tilewright.frontends.onnx.operators.layers import windows_of
 from tilewright.frontends.onnx.values import Coded, any_type, element_type
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import convolutions, elementwise, quantization, views
+from tilewright.graph.ops import elementwise, quantization, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
+from tilewright.graph.ops.quantization import centered
 from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE
 
@@ -61,36 +62,39 @@ def per_row(parameter: Tensor | None) -> Tensor | None:
     return views.reshape(parameter, [] if parameter.size is ONE else [parameter.size, ONE])
 
 
-def integer_product(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
+def _require_bytes(left: Tensor, right: Tensor) -> None:
     if left.dtype.bytes != 1 or right.dtype.bytes != 1:
         raise Error(f"the operands are {left.dtype} and {right.dtype}; they must be int8 or uint8")
-    return quantization.exact_matmul(
-        quantization.centered(left, per_row(left_zero)), quantization.centered(right, right_zero)
+
+
+def integer_product(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
+    _require_bytes(left, right)
+    return quantization.exact_matmul(centered(left, per_row(left_zero)), centered(right, right_zero))
+
+
+def _integer_convolution(node: Node, *positions: int) -> Tensor:
+    """The positions of the input's zero, the weight, and its zero."""
+    x, weight, groups = node[0], node.of_rank(positions[1], max(node[0].rank, 3)), node.attribute("group", 1)
+    _require_bytes(x, weight)
+    x, weight = (
+        centered(y, zero and quantization.spread(zero, y, axis))
+        for y, zero, axis in zip((x, weight), map(node.optional, positions[::2]), (1, 0), strict=True)
     )
+    return quantization.exact_convolution(x, weight, windows_of(node, weight.shape[2:]), groups)
 
 
-@translates("MatMulInteger")
-def _integer_matmul(node: Node) -> Tensor:
-    return integer_product(node[0], node.optional(2), node[1], node.optional(3))
-
-
-def _integer_convolution(node: Node, weight: Tensor, zeros: Sequence[Tensor | None], bias: Tensor | None) -> Tensor:
-    x, centered = (
-        cast(quantization.centered(y, zero and quantization.spread(zero, y, axis)), DType.INT32)
-        for y, zero, axis in zip((node[0], weight), zeros, (1, 0), strict=True)
-    )
-    return convolutions.convolution(x, centered, bias, windows_of(node, weight.shape[2:]), node.attribute("group", 1))
-
-
-@translates("ConvInteger")
-def _convolve_integers(node: Node) -> Tensor:
-    return _integer_convolution(node, node[1], [node.optional(2), node.optional(3)], None)
+TRANSLATORS |= {
+    "ConvInteger": lambda node: _integer_convolution(node, 2, 1, 3),
+    "MatMulInteger": lambda node: integer_product(node[0], node.optional(2), node[1], node.optional(3)),
+}
 
 
 @translates("QLinearMatMul", "QLinearConv")
 def _requantized(node: Node) -> Tensor:
     if node.op == "QLinearConv":
-        totals = _integer_convolution(node, node[3], [node[2], node[5]], node.optional(8))
+        totals = _integer_convolution(node, 2, 3, 5)
+        if node.optional(8):
+            totals = arithmetic(Scalar.__add__, totals, quantization.spread(node[8], totals, 1))
         scales = [quantization.spread(node[position], totals, 1) for position in (1, 4, 6)]
     else:
         totals = integer_product(node[0], node[2], node[3], node[5])
