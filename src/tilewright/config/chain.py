@@ -1,7 +1,8 @@
 """What a config means for a chain, and which config to use.
 
 `workgroup` is the rows by all the columns, and `reduction` the keys of one step. Each team takes some of the rows.
-The operands that stay for all keys have `halo_stages` slots, and those that pass by have `stages`.
+The operands that stay for all keys have `halo_stages` slots, and those that pass by have `stages`. With any
+`epilogue_stages`, masks pass by with them.
 """
 
 from __future__ import annotations
@@ -9,16 +10,30 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.config.contraction import BARRIER_BYTES, FMA_LANES, FMA_UNROLL, PRODUCER_SUBGROUPS, smallest_stride
+from tilewright.config.contraction import (
+    BARRIER_BYTES,
+    FMA_LANES,
+    FMA_UNROLL,
+    PRODUCER_SUBGROUPS,
+    smallest_stride,
+    staging_limit,
+)
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.registers import RegisterPlan, share_registers
-from tilewright.config.staged import LINE_BYTES, STAGING_ALIGNMENT, Staged, stage_matrix, stage_result_piece
+from tilewright.config.staged import (
+    LINE_BYTES,
+    STAGING_ALIGNMENT,
+    Staged,
+    stage_like_results,
+    stage_matrix,
+    stage_result_piece,
+)
 from tilewright.dispatch.chain import WIDEST, Chain
 from tilewright.dispatch.ir import Dispatch
 from tilewright.dispatch.weights import Weights
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.scalar import Contract, Scalar
+from tilewright.graph.scalar import Contract, Load, Scalar
 from tilewright.indexing.expression import round_up
 from tilewright.indexing.layout import Layout, PanelLayout
 from tilewright.indexing.loops import Loops, Run
@@ -29,6 +44,7 @@ _WORKING_REGISTERS = 32  # for addresses, and each row's statistics
 _FMA_OPERANDS = 56  # registers that hold them for several steps of the depth
 _LEAN_PRODUCER = 24  # registers; enough to start copies and fetch a vector
 _VECTOR_SLOT_BYTES = 1024
+_MOST_PRELOADED = 2
 _FEW_ROWS = 64
 
 
@@ -120,6 +136,14 @@ class ChainSchedule:
         return tiles
 
     @cached_property
+    def element_tiles(self) -> dict[Load, Staged]:
+        """Masks and the like that the copy engine can bring. Lanes load the others."""
+        tile, engine = (self.config.workgroup[0], self.config.reduction), self.target.copy_engine
+        loads = self.weights.of_elements if self.config.epilogue_stages else ()
+        tiles = {load: stage_like_results(engine, load, (self.rows, self.keys), tile, tile[1]) for load in loads}
+        return {load: tile for load, tile in tiles.items() if tile and tile.copy}
+
+    @cached_property
     def result_pieces(self) -> list[Staged | None]:
         if not self.matrix:
             return [None] * len(self.dispatch.results)
@@ -130,6 +154,11 @@ class ChainSchedule:
             else None
             for result in self.dispatch.results
         ]
+
+    @property
+    def preloaded(self) -> list[Load]:
+        """What lanes fetch for themselves while the products run."""
+        return [load for load in self.weights.of_elements if load not in self.element_tiles][:_MOST_PRELOADED]
 
     @cached_property
     def lags(self) -> bool:
@@ -159,17 +188,23 @@ class ChainSchedule:
         columns = sums * self.config.workgroup[1] + len(self.chain.products) * step
         accumulators = columns * self.config.workgroup[0] // (self.consumer_subgroups * self.target.lanes)
         narrowed = step // 4 if lags or sums > 1 else step // 16  # otherwise they take the place of the products
-        working = _WORKING_REGISTERS + narrowed + step // 4 * min(self.weights.loads_for_each_element, 3)
+        working = _WORKING_REGISTERS + narrowed + step // 2 * len(self.preloaded)
         working += 0 if self.matrix else _FMA_OPERANDS
         return share_registers(
-            self.target, self.consumer_subgroups, 1, accumulators, working, self.has_lane_copies, _LEAN_PRODUCER
+            self.target,
+            self.consumer_subgroups,
+            self.config.occupancy,
+            accumulators,
+            working,
+            self.has_lane_copies,
+            _LEAN_PRODUCER,
         )
 
     @property
     def staging_bytes(self) -> int:
         config = self.config
         passing = sum(x.bytes for x in set(self.passing.values()))
-        vectors = _VECTOR_SLOT_BYTES * len(self.weights.of_keys)
+        vectors = _VECTOR_SLOT_BYTES * len(self.weights.of_keys) + sum(x.bytes for x in self.element_tiles.values())
         results = sum(x.bytes for x in self.result_pieces if x) * config.store_stages * self.consumer_subgroups
         staying = sum(x.bytes for x in self.staying.values()) * config.halo_stages
         results += 0 if self.matrix else round_up(self.exchange.size * DType.FLOAT32.bytes, STAGING_ALIGNMENT).offset
@@ -188,12 +223,12 @@ class ChainSchedule:
             return f"{matrix.name} takes {matrix.rows} rows, and keys in {matrix.depth}s"
         if config.subgroup[0] % FMA_LANES[0] or config.reduction % FMA_LANES[1] or config.reduction > WIDEST:
             return f"lanes form a grid of {FMA_LANES}, and a step is at most {WIDEST} keys"
-        if config.halo_stages < 1 or (config.occupancy, config.cluster) != (1, 1):
-            return "a chain needs halo stages for its rows, and has a unit to itself"
+        if config.halo_stages < 1 or config.cluster > 1:
+            return "a chain needs halo stages for its rows, and forms no cluster"
         if problem := self.registers.problem(max(width, config.reduction) if matrix else 0):
             return problem
-        if self.staging_bytes > self.target.staging_bytes:
-            return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {self.target.staging_bytes}"
+        if self.staging_bytes > (limit := staging_limit(self.target, config)):
+            return f"it stages {self.staging_bytes} bytes, and {self.target.name} has {limit}"
         return None
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from tilewright.config.chain import ChainSchedule, tiled_rows, width_of
+from tilewright.config.contraction import staging_limit
 from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch
 from tilewright.indexing.expression import Symbol
@@ -14,9 +15,11 @@ from tilewright.targets import Target
 
 _STEPS = 32, 64, 80, 96, 112, 128, 160, 176, 208, 256
 _FMA_STEPS, _FMA_TILES = (8, 16, 32, 64), [(4, 4), (4, 8), (8, 8), (8, 16), (8, 32)]  # subgroups, and rows of each
+_OCCUPANCIES = 1, 2, 3
 _SLOTS = (3, 2, 2), (2, 2, 2), (3, 1, 2), (3, 1, 1), (2, 1, 2), (2, 1, 1), (2, 1, 0)  # stages of each kind, best first
 _STEP_CYCLES, _TILE_CYCLES, _COMBINE_CYCLES = 250, 1500, 2400
 _CYCLES_FOR_A_WEIGHT = 9  # of one lane; the exponential unit takes 8
+_LOAD_CYCLES = 800  # for lanes to fetch a mask
 _MASK_CYCLES = 4  # more in a step that tests its elements
 _CONTENTION = 0.15  # the share of the lesser of two overlapped jobs that is not hidden
 _EXPOSURE = 0.6  # and how much more of it shows without a lag
@@ -47,20 +50,18 @@ def _candidates(dispatch: Dispatch, target: Target) -> Iterator[ChainSchedule]:
         is_too_tall = matrix and teams > 1 and height.is_below((teams - 1) * rows + 1)
         if is_too_tall or (shorter and keys.is_below(shorter + 1)):
             continue
-        for stages, staying, stores in _SLOTS:
-            config = LoweringConfig(
-                (teams * rows, width),
-                step,
-                (rows, width),
-                thread,
-                stages=stages,
-                halo_stages=staying,
-                store_stages=stores if matrix else 0,
-            )
-            schedule = ChainSchedule(dispatch, target, config)
-            if schedule.staging_bytes <= target.staging_bytes:
-                yield from [] if schedule.problem() else [schedule]
-                break
+        for occupancy in _OCCUPANCIES if matrix and teams == 1 else [1]:
+            tiling = LoweringConfig((teams * rows, width), step, (rows, width), thread, occupancy=occupancy)
+            schedules = (ChainSchedule(dispatch, target, x) for x in _with_slots(tiling, bool(matrix)))
+            fitting = next((x for x in schedules if x.staging_bytes <= staging_limit(target, tiling)), None)
+            yield from [fitting] if fitting and not fitting.problem() else []
+
+
+def _with_slots(tiling: LoweringConfig, stages_results: bool) -> Iterator[LoweringConfig]:
+    for masks, (stages, staying, stores) in itertools.product((1, 0), _SLOTS):
+        yield dataclasses.replace(
+            tiling, stages=stages, halo_stages=staying, epilogue_stages=masks, store_stages=stores * stages_results
+        )
 
 
 def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> tuple[int, int]:
@@ -88,13 +89,23 @@ def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -
     matrix = config.subgroup[0] * stride * depth / (schedule.matrix or schedule.target).products_per_cycle
     if not schedule.matrix:  # small tiles load more for each product, and four subgroups run side by side
         matrix, teams = matrix * 4 * (1 + 6 / config.subgroup[0] + 12 / stride), teams // 4
-    lanes = stride / 2 * (max(_CYCLES_FOR_A_WEIGHT, schedule.weights.operations) + _MASK_CYCLES * masked_steps / steps)
+    lanes = (
+        stride
+        / 2
+        * (
+            max(_CYCLES_FOR_A_WEIGHT, schedule.weights.operations)
+            + _MASK_CYCLES * (masked_steps / steps + len(schedule.preloaded))
+        )
+    )
     overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
     copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
     exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
-    step = max(teams * overlapped + exposed, overlapped if schedule.lags else matrix + lanes, copying) + _STEP_CYCLES
+    together = min(config.occupancy, math.ceil(tiles * splits / schedule.target.units))
+    latency = (overlapped if schedule.lags else matrix + lanes) + _LOAD_CYCLES * bool(schedule.preloaded)
+    step = max(teams * together * overlapped + exposed, latency, copying * together) + _STEP_CYCLES
     waves, passes = math.ceil(tiles * splits / schedule.target.units), count_at(trip_count(chain.keys[:-1]), sizes)
     if schedule.pairs_tiles and splits == 1:
         row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
         waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)
-    return waves * (passes * steps * step + _TILE_CYCLES) + _COMBINE_CYCLES * (splits > 1)
+    tile = passes * steps * step + _TILE_CYCLES * (1 + _CONTENTION * (together - 1))
+    return math.ceil(waves / together) * tile + _COMBINE_CYCLES * (splits > 1)

@@ -180,5 +180,9 @@ class ContractionSchedule:
 
     @property
     def staging_limit(self) -> int:
-        reserved = 0 if self.target.is_cpu else STAGING_ALIGNMENT  # by the driver, for each workgroup
-        return (self.target.staging_bytes + reserved) // self.config.occupancy - reserved
+        return staging_limit(self.target, self.config)
+
+
+def staging_limit(target: Target, config: LoweringConfig) -> int:
+    reserved = 0 if target.is_cpu else STAGING_ALIGNMENT  # by the driver, for each workgroup
+    return (target.staging_bytes + reserved) // config.occupancy - reserved

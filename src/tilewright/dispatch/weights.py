@@ -105,11 +105,13 @@ class Weights:
     @cached_property
     def _for_each_element(self) -> list[Scalar]:
         others = (*self.chain.products, *self.of_rows, *self.of_keys)
-        return list(set(scalar.walk(*self._roots)).difference(scalar.walk(*others)))
+        shared = set(scalar.walk(*others))
+        return [node for node in scalar.walk(*self._roots) if node not in shared]
 
     @property
-    def loads_for_each_element(self) -> int:
-        return sum(isinstance(node, Load) for node in self._for_each_element)
+    def of_elements(self) -> list[Load]:
+        """The loads that differ for each row and key, such as a mask."""
+        return [node for node in self._for_each_element if isinstance(node, Load) and not node.lookups]
 
     @property
     def operations(self) -> int:

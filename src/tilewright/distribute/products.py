@@ -36,7 +36,7 @@ class Products:
         elif self.running and not isinstance(statement, tile.Drain):
             touched = {x for inner in tile.statements([statement]) for x in _fragments_of(inner)}
             self._await(max((n + 1 for n, group in enumerate(self.running) if group.fragments & touched), default=0))
-            if isinstance(statement, tile.Assign) and not isinstance(statement.fragment, tile.RowFragment):
+            if isinstance(statement, tile.Assign) and _is_computed_tile(statement):
                 self._overlapped = statement.fragment if self.running else None
 
     def await_all(self) -> None:
@@ -61,6 +61,10 @@ class Products:
             self.running[-1].then.append(action)
         else:
             action()
+
+
+def _is_computed_tile(assign: tile.Assign) -> bool:
+    return not isinstance(assign.fragment, tile.RowFragment) and not isinstance(assign.value, scalar.Load)
 
 
 def _fragments_of(statement: tile.Statement) -> Iterator[Fragment]:

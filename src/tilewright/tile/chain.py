@@ -123,7 +123,13 @@ class _Generator:
             x: Buffer(f"of_key{n}", x.dtype, as_index(self.stride * self.config.stages), Space.STAGED)
             for n, x in enumerate(self.weights.of_keys)
         }
-        stages = *self.staying.values(), *self.passing.values()
+        corner = self.row_tile * self.height, self.step * self.stride
+        self.masks = {
+            x: Stage(f"mask{n}", tile, corner, self.vector_ring, target)
+            for n, (x, tile) in enumerate(schedule.element_tiles.items())
+        }
+        self.preloaded = {x: Fragment(f"loaded{n}", x.dtype, self.middle) for n, x in enumerate(schedule.preloaded)}
+        stages = *self.staying.values(), *self.passing.values(), *self.masks.values()
         self.staged += (*dict.fromkeys(stage.buffer for stage in stages), *self.vectors.values())
         self.exchange = Buffer("weights", DType.FLOAT32, as_index(schedule.exchange.size), Space.STAGED)
         self.staged += [] if schedule.matrix else [self.exchange]
@@ -136,14 +142,16 @@ class _Generator:
             row_tile = Let(self.row_tile, place + (1 - half) * (count - 1 - place * 2))
             body = (Loop(half, minimum(count - place * 2, 2), (row_tile, *body)),)
         loops = [*schedule.outer_loops, place, *([split] if split else [])]
-        number = grid.workgroup_number(loops, schedule.target.units)
+        number = grid.workgroup_number(loops, schedule.target.units * self.config.occupancy)
         roles: tuple[Role, ...] = producer_and_consumers(
             grid.over_tiles(loops, number, body), schedule.consumer_subgroups, schedule.registers
         )
         if not schedule.has_lane_copies:
             roles = *divide_producer(roles[0], "vectors", _FOR_VECTORS, lambda x: isinstance(x, Store)), roles[1]
         extents = schedule.rows.extent, schedule.keys.extent
-        return Workgroup(schedule.dispatch.parameters, number, roles, tuple(self.staged), occupancy=1, extents=extents)
+        return Workgroup(
+            schedule.dispatch.parameters, number, roles, tuple(self.staged), 1, self.config.occupancy, extents
+        )
 
     def _tile(self) -> Block:
         start: list[Statement] = [
@@ -222,7 +230,8 @@ class _Generator:
     def _element(self, value: Scalar, more: dict[Scalar, Scalar]) -> Scalar:
         at = self.vector_ring.slot % self.config.stages * self.stride + self.middle.coordinates[1]
         vectors = {x: read(buffer, at) for x, buffer in self.vectors.items()}
-        known: dict[Scalar, Scalar] = dict([*self.products.items(), *self.of_rows.items()])
+        known: dict[Scalar, Scalar] = dict([*self.products.items(), *self.of_rows.items(), *self.preloaded.items()])
+        known |= {x: stage.read(*self.middle.coordinates) for x, stage in self.masks.items()}
         return self._placed(value, self.middle, known | vectors | more)
 
     def _multiply(self) -> Block:
@@ -241,9 +250,10 @@ class _Generator:
         return Fill(self.key_ring, self.fills[self.key_ring]), Drain(self.key_ring, body)
 
     def _with_vectors(self, *body: Statement) -> Block:
-        """The producer computes what depends on the key alone."""
-        if not self.vectors:
-            return body
+        """The producer computes what depends on the key alone, and brings the masks that it can."""
+        loading = tuple(Assign(fragment, self._placed(x, self.middle)) for x, fragment in self.preloaded.items())
+        if not self.vectors and not self.masks:
+            return loading + body
         lanes, subgroups = (
             self.schedule.target.lanes,
             PRODUCER_SUBGROUPS if self.schedule.has_lane_copies else _FOR_VECTORS,
@@ -255,7 +265,8 @@ class _Generator:
         offset = self.vector_ring.slot % self.config.stages * self.stride + at
         bounds = open_bounds([Bound(at, as_index(self.stride))])
         stores = (Store(layout, buffer, offset, bounds, self._placed(x, layout)) for x, buffer in self.vectors.items())
-        return Fill(self.vector_ring, tuple(stores)), Drain(self.vector_ring, body)
+        copies = (copy for stage in self.masks.values() for copy in stage.fill())
+        return *loading, Fill(self.vector_ring, (*copies, *stores)), Drain(self.vector_ring, body)
 
     def _weigh(self) -> Block:
         """The first product becomes the costly part of the weights, in place."""
