@@ -7,6 +7,7 @@ from support import check, model_of, normal
 
 import tilewright
 from tilewright.runtime.binding import Binding
+from tilewright.runtime.overlap import plan_overlap
 
 SETTINGS = ["auto", "off", 2, 7, 64, "high-parallelism", "low-parallelism"]
 
@@ -79,10 +80,14 @@ def test_partial_sums_stay_in_float32(where):
 def test_only_launches_that_share_nothing_overlap():
     line = "convbfp16 -n 2 -c 64 -k 64 -H 16 -W 16 -u 2 -v 2 -p 1 -q 1 -F 2 -I NHWC -f NHWC -O NHWC"
     phases = Binding(tilewright.compile(line, target="sm_90a", device="sim", split="off").program, ())
-    assert phases.independent == [False, True, True, True]
+    assert [x.is_independent for x in plan_overlap(phases)] == [False, True, True, True]
     # Two aligned copies, the partial sums of their product, and the sum of those.
     product = tilewright.compile("gemmbfp16 -m 99 -n 77 -k 1001 -v 1 -C 0", target="sm_90a", device="sim", split=3)
-    assert Binding(product.program, ()).independent == [False, False, False]  # both copies are one launch
+    assert [x.is_independent for x in plan_overlap(Binding(product.program, ()))] == [
+        False,
+        False,
+        False,
+    ]  # both copies are one launch
 
 
 def test_a_norm_after_a_split_product_adds_the_shares_itself(gpu):
@@ -92,3 +97,12 @@ def test_a_norm_after_a_split_product_adds_the_shares_itself(gpu):
     x = normal(40, 512)
     model = check(model_of(function, x), gpu, [x], split=3)
     assert len(model.program.launches) == 2
+
+
+def test_a_launch_fetches_the_next_ones_weights_and_nothing_past_their_end():
+    proto = model_of(lambda b, x: b.MatMul(b.Softmax(x), b.weight(300, 301)), normal(70, 300))
+    program = tilewright.compile(proto, target="sm_90a", device="sim", split="off").program
+    first, *_, last = plan_overlap(Binding(program, ()))
+    fetched = first.share_bytes * program.launches[0].kernel.workgroup_count.constant
+    assert (first.fetched, last.fetched) == (2, None)
+    assert 0.9 * program.constants[0].nbytes < fetched <= program.constants[0].nbytes

@@ -41,6 +41,7 @@ class Part:
     conditions: tuple[Index, ...]
     assumptions: tuple[Index, ...]
     private: dict[Buffer, Index]  # the element counts of buffers that only this dispatch's kernels use
+    streamed: set[Buffer]
 
 
 class _Step(NamedTuple):
@@ -74,7 +75,7 @@ class Linker:
                 )
         reach = {private.get(buffer, buffer.size) for buffer in workgroup.parameters} | set(workgroup.extents)
         assumptions = tuple(NARROW_INDEX_LIMIT - extent for extent in sorted(reach, key=str) if kernel.index_bits == 32)
-        return Part(name, kernel, code, variant.conditions(dispatch), assumptions, private)
+        return Part(name, kernel, code, variant.conditions(dispatch), assumptions, private, dispatch.streamed)
 
     def _finish(self, part: Part) -> program.Kernel:
         kernel = part.kernel
@@ -103,7 +104,10 @@ class Linker:
         def launch(step: _Step) -> Launch:
             arguments = tuple(table[tensor] for tensor in step.arguments.values())
             written = frozenset(table[x] for buffer, x in step.arguments.items() if buffer in step.part.kernel.written)
-            return Launch(step.name, kernels[step.part], arguments, written, step.part.conditions)
+            streamed = tuple(
+                (table[x], y.size * y.dtype.bytes) for y, x in step.arguments.items() if y in step.part.streamed
+            )
+            return Launch(step.name, kernels[step.part], arguments, written, step.part.conditions, streamed)
 
         linked = Program(
             self.target.name,

@@ -39,7 +39,7 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It takes its tensor maps, then its buffers, then its sizes, and on a GPU whether it is independent."""
+    """It takes its tensor maps, then its buffers, then its sizes, and on a GPU the three words of its `Overlap`."""
 
     name: str
     code: Any  # an object file, PTX, or Thread IR for the simulator
@@ -58,6 +58,7 @@ class Launch:
     arguments: tuple[int, ...]
     written: frozenset[int]  # it only reads the other arguments
     conditions: tuple[Index, ...]  # it runs if all are nonnegative
+    streamed: tuple[tuple[int, Index], ...]  # the arguments that it goes through, as against looks up, and their bytes
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,7 +87,9 @@ class NvidiaEmitter(Emitter):
             self.bind(symbol, Operand("i64", f"%size{number}"))
             parameters.append(f"i64 %size{number}")
         self.bind(ir.IS_INDEPENDENT, Operand("i64", "%is_independent"))
-        parameters.append("i64 %is_independent")
+        self.bind(ir.AHEAD_SHARE, Operand("i64", "%ahead_share"))
+        self.pointers[ir.AHEAD] = Operand("ptr addrspace(1)", "%ahead")
+        parameters += "i64 %is_independent", str(self.pointers[ir.AHEAD]), "i64 %ahead_share"
         for buffer, offset in kernel.staged.items():
             self.pointers[buffer] = self.emit(
                 "ptr addrspace(3)", f"getelementptr i8, ptr addrspace(3) @staged, i32 {offset}"

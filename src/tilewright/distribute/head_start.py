@@ -12,11 +12,12 @@ from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.synchronization import needs_one_lane
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load
-from tilewright.indexing.expression import as_index, minimum
+from tilewright.indexing.expression import ZERO, as_index, minimum
 from tilewright.indexing.maps import Bound
+from tilewright.runtime.overlap import FETCHING_WORKGROUPS
 from tilewright.targets import Target
 from tilewright.thread.builder import Builder
-from tilewright.thread.ir import Address
+from tilewright.thread.ir import AHEAD, AHEAD_SHARE, Address
 from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 from tilewright.tile.roles import divide_producer
@@ -54,15 +55,16 @@ def may_start_early(role: Role, fixed: Collection[Buffer]) -> bool:
 
 
 def prefetch(builder: Builder, workgroup: Workgroup, buffers: Collection[Buffer], target: Target) -> None:
-    """One lane of each workgroup must run this. The first few share each buffer."""
+    """One lane of each workgroup must run this. The first few share each buffer, and last what the launch names."""
     number = workgroup.number
-    if not number.extent.constant or number.extent.constant > _WAVES * target.units:
-        return
-    for buffer in buffers:
+    is_small = number.extent.constant and number.extent.constant <= _WAVES * target.units
+    for buffer in buffers if is_small else ():
         grains = (buffer.size.constant or 0) * buffer.dtype.bytes // _GRAIN_BYTES
-        share = max(_LEAST_SHARE_BYTES // _GRAIN_BYTES, -(-grains // min(number.extent.constant, target.units)))
+        share = max(_LEAST_SHARE_BYTES // _GRAIN_BYTES, -(-grains // min(number.extent.offset, target.units)))
         if grains and share * _GRAIN_BYTES <= _MOST_SHARE_BYTES:
             first = number % number.extent * share
             with builder.when(Bound(first, as_index(grains))):
                 start = Address(buffer, first * (_GRAIN_BYTES // buffer.dtype.bytes))
                 builder.call("prefetch", start, minimum(grains - first, share) * _GRAIN_BYTES)
+    with builder.when(Bound(ZERO, AHEAD_SHARE), Bound(number, as_index(FETCHING_WORKGROUPS))):
+        builder.call("prefetch", Address(AHEAD, number * AHEAD_SHARE), AHEAD_SHARE)

@@ -47,21 +47,6 @@ class Binding:
         chosen = (launch for launch in self.program.launches if all(self(x) >= 0 for x in launch.conditions))
         return [launch for launch in chosen if self(launch.kernel.workgroup_count) > 0]
 
-    @cached_property
-    def independent(self) -> list[bool]:
-        """For each launch, whether it may run beside those since the last that had to wait.
-
-        Two that write one buffer do not conflict: they write different pieces, or a read lies between them.
-        """
-        read: set[int] = set()
-        written: set[int] = set()
-        flags: list[bool] = []
-        for launch in self.launches:
-            reads = set(launch.arguments) - launch.written
-            flags.append(bool(flags) and reads.isdisjoint(written) and read.isdisjoint(launch.written))
-            read, written = (read | reads, written | launch.written) if flags[-1] else (reads, set(launch.written))
-        return flags
-
     def slot_addresses(self, workspace: int) -> list[int]:
         return [workspace + offset for offset in self.slot_offsets[:-1]]
 

@@ -25,6 +25,7 @@ from tilewright.runtime import arrays, dlpack
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.cuda_driver import call, driver, open_device, relaxed_capture, release_with
 from tilewright.runtime.cuda_launch import Function, Replay, Step
+from tilewright.runtime.overlap import plan_overlap
 
 _MOST_GRAPHS = 32
 _MOST_LOADERS = 8
@@ -116,9 +117,9 @@ class CudaExecutable:
         @functools.lru_cache(maxsize=_MOST_GRAPHS)
         def replay(binding: Binding) -> Replay:
             steps: list[Step] = []
-            for launch, is_independent in zip(binding.launches, binding.independent, strict=True):
+            for launch, overlap in zip(binding.launches, plan_overlap(binding), strict=True):
                 steps.append(
-                    Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None, is_independent)
+                    Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None, overlap)
                 )
             return Replay(steps)
 

@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device, relaxed_capture, release_with
+from tilewright.runtime.overlap import Overlap
 
 _MOST_SPREAD = 4  # with more workgroups than this for each unit, crowding hardly matters
 _RESERVED_BYTES = 1024  # of shared memory, for each workgroup
@@ -56,9 +57,10 @@ class Step:
     """One launch at given sizes, with the arguments that it was last given."""
 
     def __init__(
-        self, launch: Launch, function: Function, binding: Binding, previous: Step | None, is_independent: bool
+        self, launch: Launch, function: Function, binding: Binding, previous: Step | None, overlap: Overlap
     ) -> None:
-        self.is_independent = is_independent
+        self.overlap = overlap
+        self.positions = *launch.arguments, launch.arguments[0] if overlap.fetched is None else overlap.fetched
         self.launch_record, self.function, self.binding = launch, function.handle, binding
         kernel = launch.kernel
         self.config = driver.CUlaunchConfig()
@@ -95,16 +97,22 @@ class Step:
         return open_device().shared_bytes // (self.per_unit + 1)
 
     def bind(self, table: Sequence[int]) -> None:
-        kernel, addresses = self.launch_record.kernel, [table[position] for position in self.launch_record.arguments]
+        kernel, addresses = self.launch_record.kernel, [table[position] for position in self.positions]
         if addresses == self.addresses:
             return
         fields = [
             encode_tensor_map(tensor_map, addresses[position], self.binding)
             for position, tensor_map in kernel.tensor_maps
         ]
-        fields += (
-            struct.pack("Q", word) for word in (*addresses, *map(self.binding, kernel.sizes), self.is_independent)
+        *buffers, fetched = addresses
+        words = (
+            *buffers,
+            *map(self.binding, kernel.sizes),
+            self.overlap.is_independent,
+            fetched,
+            self.overlap.share_bytes,
         )
+        fields += (struct.pack("Q", word) for word in words)
         self.addresses, self._fields = addresses, list(map(ctypes.create_string_buffer, fields))
         self._pointers = (ctypes.c_void_p * len(fields))(*map(ctypes.addressof, self._fields))
 
@@ -150,7 +158,7 @@ class Replay:
         self._nodes: dict[Step, tuple[Any, list[int]]] = {}
         self._users: dict[int, list[Step]] = defaultdict(list)  # of each position in the table
         for step in steps:
-            for position in step.launch_record.arguments:
+            for position in step.positions:
                 self._users[position].append(step)
 
     def run(self, table: Sequence[int], stream: Any) -> None:

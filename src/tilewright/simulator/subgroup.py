@@ -48,6 +48,7 @@ class Subgroup:
             kernel.lane: np.arange(self.lanes)[:, None],
             ir.STAGED_BASE: 0,
             ir.IS_INDEPENDENT: 0,
+            ir.AHEAD_SHARE: 0,
         }
         self.symbols = _Symbols({**sizes, **builtins})
         self.values: dict[Value, Array] = {}

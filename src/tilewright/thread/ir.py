@@ -18,13 +18,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.buffers import Buffer, Space, TensorMap
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import ONE, Index, Symbol, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.maps import Bounds
 
 # The address of staged memory in units of 16 bytes, which is how matrix descriptors count.
 STAGED_BASE = variable("staged_base", 1 << 14)
 # Given by the launch: 1 if the kernel touches nothing that the kernels still running before it do.
 IS_INDEPENDENT = variable("is_independent", 2)
+# Also given by the launch: weights of a later kernel, and how much of them each of the first workgroups prefetches.
+AHEAD, AHEAD_SHARE = Buffer("ahead", DType.UINT8, ZERO, Space.GLOBAL), variable("ahead_share", 1 << 20)
 # Where a kernel reports a fault. It is the last parameter of those that can.
 STATUS = Buffer("status", DType.UINT32, ONE, Space.GLOBAL)
 

@@ -67,7 +67,10 @@ def format_kernel(kernel: Kernel) -> str:
 
 def verify_kernel(kernel: Kernel) -> None:
     _verify_block(
-        kernel, kernel.body, {kernel.workgroup, kernel.subgroup, kernel.lane, ir.STAGED_BASE, ir.IS_INDEPENDENT}, set()
+        kernel,
+        kernel.body,
+        {kernel.workgroup, kernel.subgroup, kernel.lane, ir.STAGED_BASE, ir.IS_INDEPENDENT, ir.AHEAD_SHARE},
+        set(),
     )
 
 
