@@ -194,3 +194,10 @@ def test_heads_that_cannot_be_shared_are_an_error():
     )
     with collect_assumptions(), pytest.raises(tilewright.Error, match="3 heads of the query cannot share 2"):
         Attention(query, key, value, 1).forward()
+
+
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_a_shared_mask_of_any_layout_is_staged(programs, is_bias):  # noqa: F811
+    mask = normal(37, 49, 2, dtype=torch.bfloat16).permute(2, 0, 1)
+    _check(F.scaled_dot_product_attention, *_operands(37, 49, 32, batch=4, grad=False), mask if is_bias else mask > 0)
+    assert len(programs[0].kernels[-1].tensor_maps) == 5

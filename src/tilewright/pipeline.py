@@ -10,6 +10,7 @@ from tilewright.config.bundling import bundle_sweeps
 from tilewright.config.chain import ChainSchedule
 from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.masks import realign_masks
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import BundleSchedule, schedules_of
 from tilewright.config.selection import Split, Variant, select_variants
@@ -72,7 +73,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("redirected", CALLS, redirect_stores(calls, outputs, target))
     calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, graph, target), outputs, target))
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
-    calls = trace("realigned", CALLS, transpose_filters(realign_operands(calls, target)))
+    calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
     calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))
 

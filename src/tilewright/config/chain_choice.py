@@ -50,7 +50,7 @@ def _candidates(dispatch: Dispatch, target: Target) -> Iterator[ChainSchedule]:
         is_too_tall = matrix and teams > 1 and height.is_below((teams - 1) * rows + 1)
         if is_too_tall or (shorter and keys.is_below(shorter + 1)):
             continue
-        for occupancy in _OCCUPANCIES if matrix and teams == 1 else [1]:
+        for occupancy in _OCCUPANCIES if matrix and teams == 1 and step >= rows else [1]:
             tiling = LoweringConfig((teams * rows, width), step, (rows, width), thread, occupancy=occupancy)
             schedules = (ChainSchedule(dispatch, target, x) for x in _with_slots(tiling, bool(matrix)))
             fitting = next((x for x in schedules if x.staging_bytes <= staging_limit(target, tiling)), None)
@@ -107,5 +107,5 @@ def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -
     if schedule.pairs_tiles and splits == 1:
         row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
         waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)
-    tile = passes * steps * step + _TILE_CYCLES * (1 + _CONTENTION * (together - 1))
+    tile = passes * steps * step + _TILE_CYCLES * (1 + _CONTENTION / 2 * (together - 1))
     return math.ceil(waves / together) * tile + _COMBINE_CYCLES * (splits > 1)
