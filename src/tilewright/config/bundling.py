@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tilewright.config.selection import Variant
 from tilewright.config.sweep import SweepSchedule
+from tilewright.config.sweep_choice import with_usual_threads
 from tilewright.dispatch.ir import Bundle, Call, Dispatch
 from tilewright.graph.ir import Tensor
 from tilewright.indexing.maps import trip_count
@@ -57,7 +58,7 @@ def _subgroups(dispatch: Dispatch, variants_of: Callable[[Dispatch], list[Varian
         return None
     variant, *others = variants_of(dispatch)
     is_plain = not others and variant.config.splits == 1 and variant.config.jam == (1, 1)
-    return SweepSchedule(dispatch, target, variant.config).subgroups if is_plain else None
+    return with_usual_threads(SweepSchedule(dispatch, target, variant.config)).subgroups if is_plain else None
 
 
 def _beside(first: Call, second: Call) -> Call:

@@ -8,6 +8,7 @@ from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
+from tilewright.config.sweep_choice import with_usual_threads
 from tilewright.dispatch.ir import Bundle, Dispatch
 from tilewright.dispatch.jamming import unroll_and_jam
 from tilewright.dispatch.splitting import can_split, cut_loop, peel_borders, split_chain, split_reduction, split_sweep
@@ -26,7 +27,7 @@ Schedule = BundleSchedule | ChainSchedule | ContractionSchedule | SweepSchedule
 def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> list[Schedule]:
     if isinstance(dispatch, Bundle):
         members = (SweepSchedule(x, target, select_variants(x, target, "off")[0].config) for x in dispatch.members)
-        return [BundleSchedule(config, tuple(members))]
+        return [BundleSchedule(config, tuple(map(with_usual_threads, members)))]
     contraction = dispatch.contraction
     if config.head and contraction:
         halves = zip(cut_loop(dispatch, contraction.rows[0], config.head), ("off", "auto"), strict=True)

@@ -197,9 +197,8 @@ class SweepSchedule:
         if access.map.bounds or access.lookups or not is_aligned(access, loop, width):
             return False
         size, others = buffer_of(access).size, access.map.indices[0].variables - {loop}
-        is_alone = access.source not in self.dispatch.written or size is trip_count(others) * round_up(
-            loop.extent, width
-        )
+        rounded = trip_count(others) * round_up(loop.extent, width)
+        is_alone = access.source not in self.dispatch.written or size is rounded  # a store must own the padding
         return is_alone and size.alignment % width == 0
 
     def problem(self) -> str | None:

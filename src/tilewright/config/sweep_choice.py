@@ -1,11 +1,12 @@
 """Which config a sweep gets. Memory is its only limit, so a few rules take the place of a cost model."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
 
 from tilewright.config.lowering import LoweringConfig, Pair
-from tilewright.config.sweep import MOST_HELD, Sweep, is_aligned
+from tilewright.config.sweep import MOST_HELD, Sweep, SweepSchedule, is_aligned
 from tilewright.dispatch.ir import Dispatch, buffer_of
 from tilewright.dispatch.jamming import innermost_window, unroll_and_jam
 from tilewright.dispatch.splitting import short_contiguous_loops, split_sweep
@@ -95,6 +96,18 @@ def _steps_at_once(sweep: Sweep, target: Target, width: int, threads: int, split
     if target.is_cpu or not (carries_several or splits > 1 or sweep.columns):
         return _STEPS_AT_ONCE if carries_several else 1
     return _STEPS_AT_ONCE * (2 if width < 4 or threads == _MOST_GPU_THREADS else 1)
+
+
+def with_usual_threads(schedule: SweepSchedule) -> SweepSchedule:
+    """Sweeps that share a launch need equal workgroups, so a small one takes more rows."""
+    config, usual = schedule.config, _GPU_THREADS // schedule.target.lanes
+    if schedule.subgroups >= usual:
+        return schedule
+    across = _power_of_two(config.grid[1])
+    workgroup = usual // across * config.subgroup[0], across * config.subgroup[1]
+    return dataclasses.replace(
+        schedule, config=dataclasses.replace(config, workgroup=workgroup, reduction=workgroup[1])
+    )
 
 
 def _power_of_two(least: float) -> int:

@@ -246,7 +246,7 @@ class _Generator:
 
     def _scan(self, scan: Scan) -> Iterator[Statement]:
         carry, part, running = (self._fragment(name, scan) for name in ("carry", "part", "running"))
-        work = self.schedule.sweep.passes[-1]
+        work = Pass(self.schedule.sweep.columns, results=list(self.dispatch.results))
         turn = variable("step", self.schedule.steps_of(work))
         step = self._step(work.loops, turn % turn.extent)
         term = step.placed(scalar.substitute(scan.operand, Run(scan.loops).values(scan.last)))
