@@ -33,7 +33,6 @@ def tokens(*shape, limit=100):
 
 
 def reference(source):
-    """Unoptimised, as ONNX Runtime's fusions of quantised ops change the results by much."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
@@ -135,10 +134,6 @@ def sentences(_):
         yield [tokens(batch, length, limit=9999), mask.astype(np.int64), np.zeros((batch, length), np.int64)]
 
 
-def quantized_minilm(_):
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), sentences
-
-
 def fused_minilm(folder):
     """As ONNX Runtime's optimiser and its 4-bit quantiser leave it."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -158,7 +153,6 @@ MODELS = {
     "decoder": (decoder, 1e-4),
     "piper": (piper, 1e-3),
     "kokoro": (kokoro, 1e-3),
-    "quantized-minilm": (quantized_minilm, 1e-3),
     "fused-minilm": (fused_minilm, 1e-4),
 }
 

@@ -1,5 +1,6 @@
 """ONNX beyond single ops: functions, subgraphs, open inputs, narrow types, random numbers and the backend API."""
 
+import contextlib
 import runpy
 from pathlib import Path
 
@@ -171,6 +172,18 @@ def test_random_numbers_differ_by_call_node_and_iteration_and_repeat_by_seed(whe
     assert np.array_equal(seeded, again[0])
     for pair in (seeded, later[0]), (first, second), (first, again[1]), rows:
         assert np.mean(np.equal(*pair)) < 0.5
+
+
+def test_a_call_that_starts_again_draws_the_same_numbers():
+    text = """g (float[3] x) => (drawn, sum) {
+        drawn = Bernoulli <seed = 1.0> (x)  places = NonZero(drawn)  sum = Add(places, three) }"""
+    model, counts = tilewright.compile(parse(text, three=[0, 0, 0]), **CPU), set()
+    for _ in range(40):
+        with contextlib.suppress(tilewright.Error):  # two places do not broadcast
+            drawn, places = model([1, 0.5, 0.5])
+            assert places.tolist() == [np.resize(np.flatnonzero(drawn), 3).tolist()]
+            counts.add(drawn.sum())
+    assert counts == {1, 3}
 
 
 def test_multinomial_follows_the_probabilities():

@@ -72,14 +72,19 @@ class Model:
         return self._load(self.program)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Outputs:
-        return self._run(list(map(as_array, self._in_order(positional, named), self.inputs)))
+        return self._run(list(map(as_array, self._in_order(positional, named), self.inputs)), next(self._calls))
 
-    def _run(self, values: list[Any]) -> Outputs:
+    def _run(self, values: list[Any], call_number: int, entropy: int | None = None) -> Outputs:
+        """A call that starts again must draw the same random numbers, as the sizes that it fixes came from them."""
         binding = self._binding(sizes := self.sizes_of(values))
         if not binding.applies:
-            return self._for_sizes(sizes)._run(values)
+            return self._for_sizes(sizes)._run(values, call_number, entropy)
+        seed = []
+        if len(values) < len(self.program.inputs):
+            entropy = secrets.randbits(63) if entropy is None else entropy
+            seed.append(arrays.beside(np.array([call_number, entropy], np.int64), values))
         try:
-            results = self._executable.run(binding, self._with_seed(values))
+            results = self._executable.run(binding, values + seed)
         except BrokenAssumptionError as broken:
             if not sizes and all(name in self._computed for name in broken.sizes):
                 raise Error(f"the model does not work with these inputs: {broken}") from None
@@ -87,12 +92,7 @@ class Model:
         else:
             outputs = dict(_nested(zip(results, self.outputs, strict=True)))
             return Outputs(outputs.values(), tuple(outputs))
-        return self._for_sizes(sizes, computed)._run(values)
-
-    def _with_seed(self, values: list[Any]) -> list[Any]:
-        if len(values) == len(self.program.inputs):
-            return values
-        return [*values, arrays.beside(np.array([next(self._calls), secrets.randbits(63)], np.int64), values)]
+        return self._for_sizes(sizes, computed)._run(values, call_number, entropy)
 
     def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
         """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""

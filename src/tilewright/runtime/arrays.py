@@ -78,6 +78,7 @@ def to_host(value: Any) -> Array:
 def to_stored(value: Any, outer_type: str) -> Any:
     """See `Signature.outer_type`. A value of another type stays as it is."""
     if outer_type != "complex":
+        value = np.array(value).astype(outer_type) if isinstance(value, list | tuple | int | float) else value
         is_coded = str(getattr(value, "dtype", "")).removeprefix("torch.") == outer_type
         return value.view(sys.modules["torch"].uint8 if is_torch(value) else np.uint8) if is_coded else value
     if is_torch(value):

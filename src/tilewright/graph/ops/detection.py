@@ -25,12 +25,12 @@ def _corners(x: Tensor, outer: Sequence[Index | Scalar], point: Sequence[Scalar]
     """The terms of a linear interpolation at `point`, with zeros around the image."""
     terms = []
     for corner in itertools.product((0, 1), repeat=len(point)):
-        place, weight = list(outer), scalar.literal(1, x.dtype.computed) * 1
+        place, weights = list(outer), []
         for coordinate, step, length in zip(point, corner, x.shape[len(outer) :], strict=True):
             whole = apply("floor", coordinate) + step
             place.append(inside := clamp(cast(whole, DType.INT64), 0, index_value(length - 1)))
-            weight *= select(cast(inside, whole.dtype).equals(whole), 1 - apply("abs", coordinate - whole), 0)
-        terms.append(widen(views.lookup(x, place, name, wraps=False)) * weight)
+            weights.append(select(cast(inside, whole.dtype).equals(whole), 1 - apply("abs", coordinate - whole), 0))
+        terms.append(functools.reduce(Scalar.__mul__, weights, widen(views.lookup(x, place, name, wraps=False))))
     return terms
 
 
@@ -71,23 +71,22 @@ def align_regions(
     most = samples or control.read_size(pointwise(lambda n: cast(apply("maximum", n, 1), DType.INT64), greatest), name)
     loops, combiner = new_loops([most, most]), "add" if averages else "maximum"
 
+    def sample(at: At, axis: int) -> tuple[Scalar, Scalar, Scalar, Scalar]:
+        """Along one axis: the coordinate, whether it is near the image, whether the bin has it, and how many it has."""
+        start, step, count = (part.read([at[0], as_index(axis)]) for part in (starts, steps, counts))
+        indices = positions(loops)[axis], at[2 + axis], x.shape[2 + axis]
+        number, cell, size = (cast(index_value(index), start.dtype) for index in indices)
+        coordinate = start + cell * step + (number + 0.5) * step / count
+        return clamp(coordinate, 0, size - 1), ~(coordinate < -1) & ~(coordinate > size), number < count, count
+
     def element(at: At) -> Scalar:
-        point, is_inside, is_taken, total = [], scalar.TRUE & scalar.TRUE, scalar.TRUE & scalar.TRUE, 1.0
-        for axis, (cell, loop, length) in enumerate(zip(at[2:], positions(loops), x.shape[2:], strict=True)):
-            start, step, count = (part.read([at[0], as_index(axis)]) for part in (starts, steps, counts))
-            number, first, size = (cast(index_value(n), start.dtype) for n in (loop, cell, length))
-            coordinate = start + first * step + (number + 0.5) * step / count
-            is_inside, is_taken = is_inside & ~(coordinate < -1) & ~(coordinate > size), is_taken & (number < count)
-            point.append(clamp(coordinate, 0, size - 1))
-            total = count * total  # type: ignore[assignment]
-        value = functools.reduce(
-            functools.partial(apply, combiner), _corners(x, [images.read(at[:1]), at[1]], point, name)
+        point, near, taken, (rows, columns) = zip(sample(at, 0), sample(at, 1), strict=True)
+        terms = _corners(x, [images.read(at[:1]), at[1]], point, name)
+        value = select(near[0] & near[1], functools.reduce(functools.partial(apply, combiner), terms), 0)
+        result = reductions.reduce_over(
+            combiner, loops, select(taken[0] & taken[1], value, 0 if averages else -math.inf)
         )
-        value = select(is_taken, select(is_inside, value, 0), 0 if averages else -math.inf)
-        result = reductions.reduce_over(combiner, loops, value)
-        return cast(
-            result / apply("maximum", total, 1) if averages else select(apply("less", 0, total), result, 0), x.dtype
-        )
+        return cast(select((rows > 0) & (columns > 0), result / (rows * columns) if averages else result, 0), x.dtype)
 
     return compute([starts.shape[0], x.shape[1], *bins], element)
 
@@ -122,9 +121,8 @@ def suppress_overlaps(
             return alive.read(at) & ~chosen.equals(index_value(at[2])) & ~(overlap(at[0], at[2], chosen) > threshold)
 
         survivors = compute(scores.shape, survives)
-        picks = pointwise(
-            lambda live, box: select(live, box, -1), reductions.reduce("maximum", alive, [2], False), best
-        )
+        any_alive = reductions.reduce("maximum", alive, [2], keep_axes=False)
+        picks = pointwise(lambda live, box: select(live, box, -1), any_alive, best)
         return control.Iteration([survivors], [picks], reductions.reduce("maximum", survivors, range(3), False))
 
     if scores.size is ZERO:

@@ -1,7 +1,7 @@
 """Attention, in ONNX's own form and in those of ONNX Runtime. Heads are laid out [batch, heads, length, depth]."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import onnx
 
@@ -11,14 +11,13 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import Value
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import arranging, contractions, scatters, views
+from tilewright.graph.ops import arranging, contractions, decoding, views
 from tilewright.graph.ops.attention import Attention
-from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
+from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise
 from tilewright.graph.ops.views import At, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, maximum
-from tilewright.indexing.maps import Bound
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -118,25 +117,6 @@ def _projected(node: Node) -> list[Tensor]:
     return [result, arranging.stack([key, value], 0)] if node.wants(1) else [result]
 
 
-def _rotate(
-    node: Node, x: Tensor, tables: Sequence[Tensor], position: Callable[[At], Scalar], interleaves: bool
-) -> Tensor:
-    """Turn pairs of the first features by the angles whose cosines and sines the tables have for each position."""
-    pairs = tables[0].shape[1]
-    assume_equal(tables[1].shape[1], pairs, "the cosines and the sines must have one shape")
-    assume_nonnegative(x.shape[3] - 2 * pairs, f"{pairs} pairs do not fit in a head of {x.shape[3]}")
-
-    def element(at: At) -> Scalar:
-        turned = [Bound(feature := at[3], 2 * pairs)]
-        pair, side = (feature // 2 % pairs, feature % 2) if interleaves else (feature % pairs, feature // pairs % 2)
-        cosine, sine = (widen(views.lookup(table, [position(at), pair], str(node), wraps=False)) for table in tables)
-        partner = widen(x.read([*at[:3], 2 * pair + 1 - side if interleaves else pair + (1 - side) * pairs]))
-        value = widen(x.read(at)) * cosine + select(scalar.within([Bound(side, ONE)]), -partner, partner) * sine
-        return select(scalar.within(turned), scalar.cast(value, x.dtype), x.read(at))
-
-    return compute(x.shape, element)
-
-
 @translates("com.microsoft.RotaryEmbedding")
 def _rotary(node: Node) -> Tensor:
     node.allow_only(range(4), "num_heads rotary_embedding_dim interleaved scale")
@@ -150,11 +130,11 @@ def _rotary(node: Node) -> Tensor:
         node.shaped(1, heads.shape[0], heads.shape[2])
 
     def position(at: At) -> Scalar:
-        return (
-            ids.read([at[0], at[2]]) if ids.rank == 2 else scalar.cast(node.scalar(1), ids.dtype) + index_value(at[2])
-        )
+        if ids.rank == 2:
+            return ids.read([at[0], at[2]])
+        return scalar.cast(node.scalar(1), ids.dtype) + index_value(at[2])
 
-    result = _rotate(node, heads, tables, position, bool(node.attribute("interleaved", 0)))
+    result = decoding.rotate(heads, tables, position, bool(node.attribute("interleaved", 0)), str(node))
     return join_heads(result) if x.rank == 3 else result
 
 
@@ -181,23 +161,12 @@ def _grouped_query(node: Node) -> list[Tensor]:
         ids = cast(node.shaped(9, batch, count), DType.INT64) if node.optional(9) else None
         tables, interleaves = [node.of_rank(n, 2) for n in (7, 8)], bool(node.attribute("rotary_interleaved", 0))
         angle = (lambda at: ids.read([at[0], at[2]])) if ids else position
-        query, key = (_rotate(node, x, tables, angle, interleaves) for x in (query, key))
-
-    def cached(past: Tensor | None, new: Tensor) -> Tensor:
-        length = past.shape[2] if past else ZERO
-
-        def old(at: At) -> Scalar:
-            kept = past.read(at, [Bound(at[2], length)]) if past else scalar.literal(0, new.dtype)
-            return select(index_value(at[2]) < starts.read(at[:1]), kept, 0)
-
-        def place(at: At) -> list[Index | Scalar]:
-            return [*at[:2], scatters.checked(position(at), cache, 2, str(node), wraps=False), at[3]]
-
-        cache = compute(with_axis(new.shape, 2, maximum(length, total)), old)
-        return scatters.scatter(None, cache, new, place)
+        query, key = (decoding.rotate(x, tables, angle, interleaves, str(node)) for x in (query, key))
 
     pasts = [node.optional(n) and node.shaped(n, *with_axis(key.shape, 2, node.of_rank(n, 4).shape[2])) for n in (3, 4)]
-    key, value = map(cached, pasts, (key, value))
+    key, value = (
+        decoding.append_to_cache(past, x, starts, total, str(node)) for past, x in zip(pasts, (key, value), strict=True)
+    )
     window = node.attribute("local_window_size", -1)
 
     def is_seen(at: At) -> Scalar:
@@ -207,5 +176,5 @@ def _grouped_query(node: Node) -> list[Tensor]:
     mask: Tensor = compute([batch, ONE, count, total], is_seen)
     if node.optional(10):
         mask = pointwise(lambda seen, bias: select(seen, bias, -math.inf), mask, node[10])
-    visible = (views.strided_slice(x, 2, ZERO, total) for x in (key, value))
-    return [join_heads(_attend(node, query, next(visible), next(visible), mask, None)), key, value]
+    keys, values = (views.strided_slice(x, 2, ZERO, total) for x in (key, value))
+    return [join_heads(_attend(node, query, keys, values, mask, None)), key, value]

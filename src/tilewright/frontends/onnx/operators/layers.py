@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
-from tilewright.frontends.onnx.operators.reductions import power_of_size, root
 from tilewright.graph.ir import Tensor, compute
 from tilewright.graph.ops import arranging, contractions, convolutions, determinants, einsum, elementwise, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
+from tilewright.graph.ops.norms import power_of_size, root
 from tilewright.graph.ops.windows import Window, average_pool, max_pool, max_pool_positions
 from tilewright.graph.scalar import Scalar, apply, index_value
 from tilewright.graph.sizes import assume_equal, assume_nonnegative

@@ -9,12 +9,12 @@ from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.operators.casts import numbers
 from tilewright.frontends.onnx.operators.layers import swapped_if
 from tilewright.frontends.onnx.operators.quantized import integer_product, per_row
-from tilewright.frontends.onnx.operators.reductions import root_mean_square_norm
 from tilewright.frontends.onnx.values import Coded, folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import codes, contractions, elementwise, quantization, recurrent, reductions, selection, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
+from tilewright.graph.ops.norms import root_mean_square_norm
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_nonnegative

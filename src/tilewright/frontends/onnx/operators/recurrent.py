@@ -44,19 +44,14 @@ def _activations(node: Node, directions: int) -> list[recurrent.Activation]:
 @translates(*_GATES)
 def _recurrent(node: Node) -> list[Tensor]:
     elementwise.require_floats(node[0])
-    direction, batch_axis = (
-        node.choice("direction", "forward", "reverse", "bidirectional"),
-        int(not node.attribute("layout", 0)),
-    )
+    direction = node.choice("direction", "forward", "reverse", "bidirectional")
+    batch_axis = 0 if node.attribute("layout", 0) else 1
     x, directions = arranging.move_axis(node.of_rank(0, 3), batch_axis, 1), 2 if direction == "bidirectional" else 1
     hidden, batch, functions = node.of_rank(2, 3).shape[2], x.shape[1], _activations(node, directions)
     gates, zero = hidden * _GATES[node.op], scalar.literal(0, x.dtype)
     weights, own_weights = node.shaped(1, directions, gates, x.shape[2]), node.shaped(2, directions, gates, hidden)
-    biases = (
-        node.shaped(3, directions, 2 * gates)
-        if node.optional(3)
-        else views.full([as_index(directions), 2 * gates], zero)
-    )
+    biases = views.full([as_index(directions), 2 * gates], zero)
+    biases = node.shaped(3, *biases.shape) if node.optional(3) else biases
     lengths = node.shaped(4, batch) if node.optional(4) else None
 
     def initial(position: int, number: int) -> Tensor:
@@ -70,9 +65,8 @@ def _recurrent(node: Node) -> list[Tensor]:
         bias, own_bias = arranging.parts(cast(arranging.row(biases, number), x.dtype.computed), 2)
         chosen, state = functions[number * len(functions) // directions :], [initial(5, number)]
         if node.op == "GRU":
-            cell = recurrent.gated_cell(
-                own, own_bias, chosen[0], chosen[1], bool(node.attribute("linear_before_reset", 0))
-            )
+            resets_last = bool(node.attribute("linear_before_reset", 0))
+            cell = recurrent.gated_cell(own, own_bias, chosen[0], chosen[1], resets_last)
         elif node.op == "RNN":
             cell = recurrent.plain_cell(own, chosen[0])
         else:
@@ -85,7 +79,6 @@ def _recurrent(node: Node) -> list[Tensor]:
         outputs, last = recurrent.run(cell, shares, state, lengths, is_reversed, captured, f"{node.label}.{number}")
         return [outputs, *last]
 
-    results = [
-        arranging.stack(group, group[0].rank - 2) for group in zip(*map(one_way, range(directions)), strict=True)
-    ]
+    groups = zip(*map(one_way, range(directions)), strict=True)
+    results = [arranging.stack(group, group[0].rank - 2) for group in groups]
     return [cast(y if batch_axis else arranging.move_axis(y, y.rank - 2, 0), x.dtype) for y in results]

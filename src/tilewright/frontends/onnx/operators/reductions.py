@@ -12,60 +12,28 @@ from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import element_type, elements_of
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import arranging, elementwise, reductions, scans, views
+from tilewright.graph.ops import arranging, elementwise, norms, reductions, scans, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.ops.views import normalize_axis, with_axis
-from tilewright.graph.scalar import Scalar, apply, index_value, select
+from tilewright.graph.scalar import Scalar, index_value, select
 from tilewright.indexing.expression import ONE, ZERO
-
-
-def _sum_of(function: Callable[[Scalar], Scalar], x: Tensor, axes: Collection[int]) -> Tensor:
-    """The axes stay, and 16-bit floats give float32."""
-    return reductions.reduce("add", arithmetic(function, cast(x, x.dtype.computed)), axes, keep_axes=True)
-
-
-def _then(operation: str, x: Tensor) -> Tensor:
-    return arithmetic(partial(apply, operation), x if x.dtype.is_float else cast(x, DType.FLOAT64))
-
-
-def power_of_size(order: int) -> Callable[[Scalar], Scalar]:
-    if order < 1:
-        raise Error(f"p is {order}; it must be positive")
-    return lambda x: elementwise.power(apply("abs", x), scalar.literal(order, x.dtype))
-
-
-def root(x: Tensor, order: int) -> Tensor:
-    if order <= 2:
-        return _then("sqrt", x) if order == 2 else x
-    return arithmetic(lambda value: apply("power", value, 1 / order), x)
-
-
-def _norm(x: Tensor, axes: Collection[int], order: int) -> Tensor:
-    return root(_sum_of(power_of_size(order), x, axes), order)
-
-
-def _log_sum_exp(x: Tensor, axes: Collection[int]) -> Tensor:
-    x = cast(x, x.dtype.computed if x.dtype.is_float else DType.FLOAT64)
-    peak = reductions.reduce("maximum", x, axes, keep_axes=True)
-    shift = arithmetic(lambda value: select(apply("abs", value).equals(math.inf), 0, value), peak)
-    totals = _sum_of(partial(apply, "exp"), arithmetic(Scalar.__sub__, x, shift), axes)
-    return arithmetic(Scalar.__add__, _then("log", totals), shift)
-
 
 _COMBINERS = {"Max": "maximum", "Mean": "mean", "Min": "minimum", "Prod": "multiply", "Sum": "add"}
 _REDUCTIONS: dict[str, Callable[[Tensor, Collection[int]], Tensor]] = {
     **{f"Reduce{name}": partial(reductions.reduce, combiner, keep_axes=True) for name, combiner in _COMBINERS.items()},
-    "ReduceL1": partial(_norm, order=1),
-    "ReduceL2": partial(_norm, order=2),
-    "ReduceLogSum": lambda x, axes: _then("log", _sum_of(lambda value: value, x, axes)),
-    "ReduceLogSumExp": _log_sum_exp,
-    "ReduceSumSquare": partial(_sum_of, lambda value: value * value),
+    "ReduceL1": partial(norms.norm, order=1),
+    "ReduceL2": partial(norms.norm, order=2),
+    "ReduceLogSum": norms.log_sum,
+    "ReduceLogSumExp": norms.log_sum_exp,
+    "ReduceSumSquare": partial(norms.sum_of, lambda value: value * value),
 }
 _LONGEST_SHAPE = 8
 
 TRANSLATORS |= {
     "GlobalAveragePool": lambda node: reductions.reduce("mean", node[0], range(2, node[0].rank), keep_axes=True),
-    "GlobalLpPool": lambda node: cast(_norm(node[0], range(2, node[0].rank), node.attribute("p", 2)), node[0].dtype),
+    "GlobalLpPool": lambda node: cast(
+        norms.norm(node[0], range(2, node[0].rank), node.attribute("p", 2)), node[0].dtype
+    ),
     "GlobalMaxPool": lambda node: reductions.reduce("maximum", node[0], range(2, node[0].rank), keep_axes=True),
 }
 
@@ -127,7 +95,7 @@ def _scan(node: Node) -> Tensor:
 @translates("LpNormalization")
 def _normalize(node: Node) -> Tensor:
     elementwise.require_floats(node[0])
-    x, norm = node[0], _norm(node[0], [node.axis(-1)], node.attribute("p", 2))
+    x, norm = node[0], norms.norm(node[0], [node.axis(-1)], node.attribute("p", 2))
     return pointwise(lambda value, norm: scalar.cast(select(norm.equals(0), 0, widen(value) / norm), x.dtype), x, norm)
 
 
@@ -140,19 +108,9 @@ def _layer_normalization(node: Node) -> Sequence[Tensor]:
     return [result, *(elementwise.cast(value, element_type(node.attribute("stash_type", 1))) for value in statistics)]
 
 
-def root_mean_square_norm(x: Tensor, axis: int, scale: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The result, and the inverse of the root."""
-    axes = range(axis, x.rank)
-    squares = arithmetic(lambda value: value * value, wide := cast(x, x.dtype.computed))
-    mean = reductions.reduce("mean", squares, axes, keep_axes=True)
-    inverse = arithmetic(lambda value: 1 / apply("sqrt", value + epsilon), mean)
-    result = arithmetic(lambda value, factor, weight: value * factor * weight, wide, inverse, cast(scale, wide.dtype))
-    return cast(result, scale.dtype), inverse
-
-
 @translates("RMSNormalization", "SimplifiedLayerNormalization")
 def _root_mean_square(node: Node) -> Sequence[Tensor]:
-    return root_mean_square_norm(node[0], node.axis(-1), node[1], node.attribute("epsilon", 1e-5))
+    return norms.root_mean_square_norm(node[0], node.axis(-1), node[1], node.attribute("epsilon", 1e-5))
 
 
 def _per_channel(node: Node, position: int) -> Tensor:

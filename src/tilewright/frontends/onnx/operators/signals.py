@@ -7,12 +7,13 @@ from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.values import element_type
 from tilewright.graph import scalar
-from tilewright.graph.ir import Tensor, compute
+from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import arranging, elementwise, fourier, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
-from tilewright.graph.ops.views import At, normalize_axis, with_axis
+from tilewright.graph.ops.mels import mel_weights
+from tilewright.graph.ops.views import normalize_axis, with_axis
 from tilewright.graph.ops.windows import Window
-from tilewright.graph.scalar import Scalar, apply, index_value, select
+from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ZERO, Index, as_index, minimum
 
@@ -75,23 +76,8 @@ def _short_time_transform(node: Node) -> Tensor:
 
 @translates("MelWeightMatrix")
 def _mel_weights(node: Node) -> Tensor:
-    """Triangles whose corners are evenly spaced in mels, and rounded down to whole bins."""
     bands, length = node.size("bands", 0), node.size("length", 1)
     assume_nonnegative(minimum(bands, length), "the counts of bands and of samples must not be negative")
-    rate, *edges = (scalar.cast(node.scalar(position), DType.FLOAT64) for position in (2, 3, 4))
-    low, high = (apply("log", edge / 700 + 1) for edge in edges)
-
-    def real(index: Index) -> Scalar:
-        return scalar.cast(index_value(index), rate.dtype)
-
-    def corner(at: At) -> Scalar:
-        hertz = (apply("exp", low + (high - low) * real(at[0]) / real(bands + 2)) - 1) * 700
-        return apply("floor", real(length + 1) * hertz / rate)
-
-    def weight(at: At) -> Scalar:
-        (left, peak, right), own = (corners.read([at[1] + n]) for n in range(3)), real(at[0])
-        slope = select(own < peak, (own - left) / (peak - left), (right - own) / (right - peak))
-        return select(own.equals(peak), 1, apply("maximum", slope, 0))
-
-    corners = compute([bands + 2], corner)
-    return cast(compute([length // 2 + 1, bands], weight), element_type(node.attribute("output_datatype", 1)))
+    rate, lowest, highest = (scalar.cast(node.scalar(position), DType.FLOAT64) for position in (2, 3, 4))
+    weights = mel_weights(bands, length, rate, lowest, highest)
+    return cast(weights, element_type(node.attribute("output_datatype", 1)))
