@@ -25,9 +25,11 @@ def graph_of(function, *arrays, dynamic=False):
     return Graph(inputs, {f"y{n}": result for n, result in enumerate(results)}, assumptions)
 
 
-def compiled(where, graph, split="auto"):
+def compiled(where, graph, split="auto", **options):
     target, device = devices.resolve(where["target"], where.get("device"))
-    return build_model(lambda _: graph, Options(target, simulated=device == devices.SIMULATOR, split=split), device)
+    return build_model(
+        lambda _: graph, Options(target, simulated=device == devices.SIMULATOR, split=split, **options), device
+    )
 
 
 def check(where, function, *arrays, expected=None, dynamic=False, split="auto", tolerance=None):

@@ -32,6 +32,19 @@ def test_the_last_duplicate_wins_on_a_cpu():
     check({"target": "cpu"}, _put_rows(None), x, rows, updates, expected=[expected])
 
 
+@pytest.mark.parametrize("combiner", [None, "add"])
+def test_a_gpu_scatters_in_order_when_asked(gpu, combiner):
+    arrays = (
+        normal(3, 40),
+        integers(0, 3, 200),
+        normal(200, 40) * np.float32(10) ** integers(-4, 5, 200, 1, dtype=np.float32),
+    )
+    graph = graph_of(_put_rows(combiner), *arrays)
+    model = compiled(gpu, graph, deterministic=True)
+    np.testing.assert_array_equal(model(*arrays)[0], compiled({"target": "cpu"}, graph)(*arrays)[0])
+    assert model.program.launches[-1].kernel.workgroup_count.constant == 1
+
+
 def test_16_bit_sums_accumulate_in_float32(where):
     x, rows, updates = np.zeros((2, 8), bfloat16), np.ones(1024, np.int64), np.ones((1024, 8), bfloat16)
     check(where, _put_rows("add"), x, rows, updates, expected=[(x + np.array([[0], [1024]])).astype(bfloat16)])

@@ -20,7 +20,7 @@ from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
-from tilewright.dispatch.ir import Dispatch, fixed_buffers
+from tilewright.dispatch.ir import Dispatch, fixed_buffers, order_updates
 from tilewright.dispatch.matrix_vector import recompute_vectors, sweep_vector_products
 from tilewright.dispatch.merging import merge_calls
 from tilewright.dispatch.overwriting import overwrite_inputs
@@ -57,6 +57,7 @@ class Options:
     operand_type: DType | None = None  # what float32 contractions are narrowed to
     simulated: bool = False
     split: Split = "auto"
+    deterministic: bool = False  # a GPU too scatters in order, as a CPU always does
 
 
 def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
@@ -73,6 +74,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("redirected", CALLS, redirect_stores(calls, outputs, target))
     calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, graph, target), outputs, target))
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
+    if target.is_cpu or options.deterministic:
+        calls = trace("ordered", CALLS, order_updates(calls))
     calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
     calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))

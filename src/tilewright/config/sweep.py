@@ -38,7 +38,6 @@ class Pass:
 @dataclass(frozen=True)
 class Sweep:
     dispatch: Dispatch
-    is_ordered: bool = False  # updates that may collide are columns, which one thread takes in order
 
     @cached_property
     def reductions(self) -> list[Reduction]:
@@ -66,9 +65,9 @@ class Sweep:
         loops = self.dispatch.loops
         if self.scan:
             return tuple(loop for loop in loops if loop is not self.scan.last)
-        if self.is_ordered and self.dispatch.results[0].combiner:
+        if self.dispatch.is_ordered:
             return tuple(loop for loop in loops if loop in self.dispatch.results[0].offset.symbols)
-        if self.transposed and not self.is_ordered:
+        if self.transposed:
             offset = self.transposed.map.indices[0]
             return *sorted(loops[:-1], key=lambda loop: -typical(offset.stride(loop) or ZERO)), loops[-1]
         rows = list(self.dispatch.rows)
@@ -139,7 +138,7 @@ class SweepSchedule:
 
     @cached_property
     def sweep(self) -> Sweep:
-        return Sweep(self.dispatch, self.target.is_cpu)
+        return Sweep(self.dispatch)
 
     def run(self, loops: Loops, axis: int) -> Run:
         """Padding to more than a vector asks for blocks: lanes then form a rectangle, as a transposition needs."""

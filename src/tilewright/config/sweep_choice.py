@@ -37,7 +37,7 @@ def choose_sweep_config(
         dispatch, least_splits = split_sweep(dispatch, 1)[0], 2
     value = functools.partial(count_at, sizes=sizes)
     jam = _jam_factors(dispatch)
-    sweep = Sweep(unroll_and_jam(dispatch, jam), target.is_cpu)
+    sweep = Sweep(unroll_and_jam(dispatch, jam))
     width, padding = _vector(sweep, target, jam)
     thread, padded = ((1, width), (1, padding)) if sweep.vector_axis else ((width, 1), (padding, 1))
 
@@ -69,6 +69,7 @@ def choose_sweep_config(
             is_little = row_vectors * column_vectors < target.units * _GPU_THREADS
             least_down = min(2 if is_little else 8, _power_of_two(row_vectors))
             across = min(_power_of_two(min(spare / 2, column_vectors / 6)), _GPU_THREADS // least_down)
+            across = across if sweep.reductions else 1  # the columns of ordered updates are one thread's
             down = min(target.lanes, _GPU_THREADS // across)
             lanes = down, target.lanes // down
         subgroup = lanes[0] * thread[0], lanes[1] * thread[1]
@@ -93,7 +94,7 @@ def choose_sweep_config(
 def _steps_at_once(sweep: Sweep, target: Target, width: int, threads: int, splits: int) -> int:
     """LLVM unrolls only loops of a known length, and moves no load above a store."""
     carries_several = any(len(node.children) > 1 for node in sweep.reductions)
-    if target.is_cpu or not (carries_several or splits > 1 or sweep.columns):
+    if target.is_cpu or not sweep.reductions or not (carries_several or splits > 1 or sweep.columns):
         return _STEPS_AT_ONCE if carries_several else 1
     return _STEPS_AT_ONCE * (2 if width < 4 or threads == _MOST_GPU_THREADS else 1)
 

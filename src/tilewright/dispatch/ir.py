@@ -72,6 +72,7 @@ class Dispatch:
     loops: Loops
     results: tuple[Result, ...]
     split: Symbol | None = None
+    is_ordered: bool = False  # one thread takes the updates that may collide, in order; otherwise they are atomic
 
     @cached_property
     def values(self) -> tuple[Scalar, ...]:
@@ -195,6 +196,13 @@ class Call:
     def with_dispatch(self, dispatch: Dispatch, more_arguments: dict[Buffer, Tensor]) -> Call:
         arguments = self.arguments | more_arguments
         return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
+
+
+def order_updates(calls: list[Call]) -> list[Call]:
+    def ordered(call: Call) -> Call:
+        return call.with_dispatch(dataclasses.replace(call.dispatch, is_ordered=True), {})
+
+    return [ordered(call) if call.dispatch.results[0].combiner else call for call in calls]
 
 
 def count_users(calls: list[Call], outputs: Iterable[Tensor]) -> Counter[Tensor]:

@@ -240,7 +240,7 @@ class _Generator:
         x = result.transformed(lambda node: self._placed(node, step))
         every = (bound for _, bounds in step.limits(result.destination) for bound in bounds)
         x = dataclasses.replace(x, bounds=x.destination.map.restrict(every).bounds)
-        if self.schedule.target.is_cpu and x.combiner and x.combiner != REPLACE:  # no other thread has this row
+        if self.dispatch.is_ordered and x.combiner and x.combiner != REPLACE:  # no other thread has this row
             x = Result.at(x.destination, scalar.apply(x.combiner, x.destination, x.value), REPLACE)
         return Store(self.layout, x.buffer, x.offset, x.bounds, self._cheapened(x.value), x.lookups, x.combiner)
 
