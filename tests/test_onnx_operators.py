@@ -187,6 +187,21 @@ CASES = {
         [HIDDEN],
         [1],
     ),
+    "quantised attention": (
+        lambda b, x: fused(
+            b, "QAttention", x, SIGNED[:, :6], normal(6), 0.01, normal(6) / 99, "", np.uint8(99), num_heads=1
+        ),
+        [BYTES[None]],
+        [1],
+    ),
+    "fused activations": (
+        lambda b, x: [
+            fused(b, "FusedConv", x, normal(3, 4, 2, 2), normal(3), activation="Clip", activation_params=[0.0, 2.0]),
+            fused(b, "FusedGemm", b.Flatten(x), normal(252, 3), activation="LeakyRelu", activation_alpha=0.3),
+        ],
+        [IMAGE],
+        [0],
+    ),
     "multi-head attention": (
         lambda b, x, y, seen: [
             fused(b, "MultiHeadAttention", x, y, b.Neg(y), normal(96), seen, num_heads=2),

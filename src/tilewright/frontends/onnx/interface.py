@@ -40,9 +40,10 @@ def _content(value: onnx.ValueInfoProto) -> tuple[onnx.TypeProto.Tensor, bool]:
 def _axes(kind: onnx.TypeProto.Tensor, name: str, rank: int | None) -> list[int | str]:
     if not kind.HasField("shape"):
         return [f"{name}[{n}]" for n in range(rank or 0)]
+    # Some exporters call every unknown size "?", which does not make them equal.
     return [
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or f"{name}[{n}]"
-        for n, axis in enumerate(kind.shape.dim)
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param.strip("?") or f"{name}[{n}]"
+        for n, x in enumerate(kind.shape.dim)
     ]
 
 

@@ -145,10 +145,12 @@ class Node:
             raise Error(f"{name} {value!r} is not supported; use {' or '.join(map(repr, options))}")
         return str(value)
 
-    def allow_only(self, inputs: Collection[int], attributes: str) -> None:
-        """For ops that gain options without a new version. Any other attribute must be zero or empty."""
+    def allow_only(self, inputs: Collection[int], attributes: str, **harmless: Collection[Any]) -> None:
+        """For ops that gain options without a new version. Any other attribute must be harmless, by default zero."""
         extra = [f"input {n}" for n, value in enumerate(self.inputs) if value is not None and n not in inputs]
-        extra += (f"attribute {x!r}" for x, value in self.attributes.items() if value and x not in attributes.split())
+        for name, value in self.attributes.items():
+            if name not in attributes.split() and value not in harmless.get(name, [0, "", []]):
+                extra.append(f"attribute {name!r}")
         if extra:
             raise Error(f"{extra[0]} is not supported; export the model without it")
 

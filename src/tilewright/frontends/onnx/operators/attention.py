@@ -8,6 +8,7 @@ import onnx
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
+from tilewright.frontends.onnx.operators.quantized import integer_product, rescaled
 from tilewright.frontends.onnx.values import Value
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
@@ -102,24 +103,33 @@ def _multi_head(node: Node) -> list[Tensor]:
     return [_masked_attention(node, [query, key, value], node.optional(4), node.optional(5)), key, value]
 
 
-@translates("com.microsoft.Attention")
+@translates("com.microsoft.Attention", "com.microsoft.QAttention")
 def _projected(node: Node) -> list[Tensor]:
-    node.allow_only(range(6), "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes")
-    weight = node.of_rank(1, 2)
-    projected = contractions.scale_and_add(contractions.matmul(node.of_rank(0, 3), weight), 1, node.optional(2), 1)
+    x, weight = node.of_rank(0, 3), node.of_rank(1, 2)
+    if node.op == "QAttention":
+        node.allow_only(range(9), "num_heads scale mask_filter_value unidirectional")
+        totals = integer_product(x, node.optional(6), weight, node.optional(7))
+        product, dtype = rescaled(totals, node[3], node[4]), node[4].dtype
+        padding, past, bias = node.optional(5), node.optional(8), None
+    else:
+        node.allow_only(range(6), "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes")
+        product, dtype = contractions.matmul(x, weight), weight.dtype
+        padding, past, bias = map(node.optional, (3, 4, 5))
+    projected = contractions.scale_and_add(product, 1, node.optional(2), 1)
     widths = list(map(as_index, node.attribute("qkv_hidden_sizes", []))) or [weight.shape[1] // 3] * 3
-    operands = arranging.pieces(cast(projected, weight.dtype), 2, widths)
+    operands = arranging.pieces(cast(projected, dtype), 2, widths)
     query, key, value = (split_heads(x, node.attribute("num_heads")) for x in operands)
-    if node.optional(4):
-        past = node.shaped(4, 2, *key.shape[:2], node.of_rank(4, 5).shape[3], key.shape[3])
+    if past:
+        if past.rank != 5 or past.shape[0].constant != 2:
+            raise Error(f"the past is {list(past.shape)}; it must be the keys and the values, stacked")
         key, value = _after_past(arranging.row(past, 0), key), _after_past(arranging.row(past, 1), value)
-    result = _masked_attention(node, [query, key, value], node.optional(3), node.optional(5))
+    result = _masked_attention(node, [query, key, value], padding, bias)
     return [result, arranging.stack([key, value], 0)] if node.wants(1) else [result]
 
 
 @translates("com.microsoft.RotaryEmbedding")
 def _rotary(node: Node) -> Tensor:
-    node.allow_only(range(4), "num_heads rotary_embedding_dim interleaved scale")
+    node.allow_only(range(4), "num_heads rotary_embedding_dim interleaved", scale=[1])
     x, ids, tables = node.of_rank(0, 3, 4), cast(node[1], DType.INT64), [node.of_rank(n, 2) for n in (2, 3)]
     heads_by_width = x.shape[-1] // (2 * tables[0].shape[1]) if x.rank == 3 else ONE
     heads = split_heads(x, node.attribute("num_heads", 0) or node.static(heads_by_width, "the number of heads"))
@@ -142,7 +152,7 @@ def _rotary(node: Node) -> Tensor:
 def _grouped_query(node: Node) -> list[Tensor]:
     """Each sequence has its own length. Its new keys follow its past ones, in a cache that never shrinks."""
     known = "num_heads kv_num_heads scale do_rotary rotary_interleaved local_window_size"
-    node.allow_only(range(11), known + " smooth_softmax" * (node.attribute("smooth_softmax", 0) == -1))
+    node.allow_only(range(11), known, causal=[1], smooth_softmax=[0, -1], k_quant_type=["NONE"], v_quant_type=["NONE"])
     heads, shared = node.attribute("num_heads"), node.attribute("kv_num_heads")
     if node.optional(1):
         query, key, value = (split_heads(node.of_rank(n, 3), shared if n else heads) for n in range(3))

@@ -5,10 +5,11 @@ from functools import partial
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.onnx.node import Node, translates
+from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.operators.casts import numbers
 from tilewright.frontends.onnx.operators.layers import swapped_if
-from tilewright.frontends.onnx.operators.quantized import integer_product, per_row
+from tilewright.frontends.onnx.operators.pointwise import ACTIVATIONS
+from tilewright.frontends.onnx.operators.quantized import integer_product, rescaled
 from tilewright.frontends.onnx.values import Coded, folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
@@ -70,21 +71,29 @@ def _fused_matmul(node: Node) -> Tensor:
     )
 
 
-def _scaled(totals: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    scales = arithmetic(Scalar.__mul__, per_row(left) or left, right)
-    return _sum(quantization.dequantize(totals, scales, None, right.dtype), bias)
+@translates("com.microsoft.FusedConv", "com.microsoft.FusedGemm")
+def _activated(node: Node) -> Tensor:
+    product = TRANSLATORS[node.op.removeprefix("Fused")](node)
+    assert isinstance(product, Tensor)
+    if (name := node.attribute("activation", "")).lower() not in ACTIVATIONS:
+        raise Error(f"activation {name!r} is not supported; export the model without this fusion")
+    function, defaults = ACTIVATIONS[name.lower()]
+    named = [node.attribute(f"activation_{key}", default) for key, default in defaults.items()]
+    if len(values := node.attribute("activation_params", named)) != len(named):
+        raise Error(f"activation {name!r} takes {len(named)} parameters, not {len(values)}")
+    return arithmetic(lambda x: function(x, *values), _sum(product, node.optional(3)))
 
 
 @translates("com.microsoft.MatMulIntegerToFloat")
 def _integer_to_float(node: Node) -> Tensor:
     totals = integer_product(node[0], node.optional(4), node[1], node.optional(5))
-    return _scaled(totals, node[2], node[3], node.optional(6))
+    return _sum(rescaled(totals, node[2], node[3]), node.optional(6))
 
 
 @translates("com.microsoft.DynamicQuantizeMatMul")
 def _quantizing_matmul(node: Node) -> Tensor:
     x, scale, zero = quantization.quantize_by_range(node[0])
-    return _scaled(integer_product(x, zero, node[1], node.optional(3)), scale, node[2], node.optional(4))
+    return _sum(rescaled(integer_product(x, zero, node[1], node.optional(3)), scale, node[2]), node.optional(4))
 
 
 def _bits(node: Node) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -15,7 +16,7 @@ from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.scalar import Scalar, apply, select
 
 # Each function of floats, and the attributes that follow its argument, with their defaults.
-FUNCTIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
+_FUNCTIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
     **{name: (partial(apply, name.lower()), {}) for name in ("Atan", "Cos", "Erf", "Exp", "Log", "Sin", "Tanh")},
     "Acos": (special.arc_cosine, {}),
     "Acosh": (special.inverse_hyperbolic_cosine, {}),
@@ -38,6 +39,14 @@ FUNCTIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
     "Softsign": (activations.softsign, {}),
     "Tan": (lambda x: apply("sin", x) / apply("cos", x), {}),
     "ThresholdedRelu": (activations.thresholded_relu, {"alpha": 1}),
+}
+# Those that other ops name in an attribute, in lower case.
+ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
+    **{name.lower(): entry for name, entry in _FUNCTIONS.items()},
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
+    "clip": (activations.clamp, {"alpha": -math.inf, "beta": math.inf}),
+    "relu": (elementwise.relu, {}),
+    "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, {"alpha": 1, "beta": 1}),
 }
 _UNARY: dict[str, Callable[[Scalar], Scalar]] = {
     **{name: partial(apply, name.lower()) for name in ("Abs", "Ceil", "Floor", "Round", "Sqrt")},
@@ -74,10 +83,10 @@ def _arithmetic(node: Node) -> Tensor:
     return arithmetic(_UNARY[node.op], node[0]) if node.op in _UNARY else arithmetic(_BINARY[node.op], node[0], node[1])
 
 
-@translates(*FUNCTIONS)
+@translates(*_FUNCTIONS)
 def _function(node: Node) -> Tensor:
     elementwise.require_floats(node[0])
-    function, defaults = FUNCTIONS[node.op]
+    function, defaults = _FUNCTIONS[node.op]
     return arithmetic(lambda x: function(x, *itertools.starmap(node.attribute, defaults.items())), node[0])
 
 

@@ -55,7 +55,7 @@ def _quantize_by_range(node: Node) -> Sequence[Tensor]:
     return quantization.quantize_by_range(node[0])
 
 
-def per_row(parameter: Tensor | None) -> Tensor | None:
+def _per_row(parameter: Tensor | None) -> Tensor | None:
     """A vector that belongs to a left operand has one element for each row."""
     if parameter is None or parameter.rank != 1:
         return parameter
@@ -69,7 +69,12 @@ def _require_bytes(left: Tensor, right: Tensor) -> None:
 
 def integer_product(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
     _require_bytes(left, right)
-    return quantization.exact_matmul(centered(left, per_row(left_zero)), centered(right, right_zero))
+    return quantization.exact_matmul(centered(left, _per_row(left_zero)), centered(right, right_zero))
+
+
+def rescaled(totals: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
+    scales = arithmetic(Scalar.__mul__, _per_row(left_scale) or left_scale, right_scale)
+    return quantization.dequantize(totals, scales, None, scales.dtype)
 
 
 def _integer_convolution(node: Node, *positions: int) -> Tensor:
@@ -98,7 +103,7 @@ def _requantized(node: Node) -> Tensor:
         scales = [quantization.spread(node[position], totals, 1) for position in (1, 4, 6)]
     else:
         totals = integer_product(node[0], node[2], node[3], node[5])
-        scales = [per_row(node[1]) or node[1], node[4], per_row(node[6]) or node[6]]
+        scales = [_per_row(node[1]) or node[1], node[4], _per_row(node[6]) or node[6]]
     wide = (cast(x, DType.FLOAT32) for x in (totals, *scales))
     scaled = arithmetic(lambda total, left, right, own: total * (left * right / own), *wide)
-    return quantization.quantize(scaled, per_row(node[7]), node[7].dtype)
+    return quantization.quantize(scaled, _per_row(node[7]), node[7].dtype)

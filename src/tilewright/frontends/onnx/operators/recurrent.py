@@ -1,25 +1,18 @@
 """RNN, GRU and LSTM."""
 
-from collections.abc import Callable
 
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
-from tilewright.frontends.onnx.operators.pointwise import FUNCTIONS
+from tilewright.frontends.onnx.operators.pointwise import ACTIVATIONS
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import activations, arranging, elementwise, recurrent, views
 from tilewright.graph.ops.elementwise import arithmetic, cast
-from tilewright.graph.scalar import Scalar, apply
+from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import as_index
 
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-_ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], dict[str, float]]] = {
-    **{name.lower(): entry for name, entry in FUNCTIONS.items()},
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
-    "relu": (elementwise.relu, {}),
-    "scaledtanh": (lambda x, alpha, beta: apply("tanh", x * beta) * alpha, {"alpha": 1, "beta": 1}),
-}
 
 
 def _activations(node: Node, directions: int) -> list[recurrent.Activation]:
@@ -31,9 +24,9 @@ def _activations(node: Node, directions: int) -> list[recurrent.Activation]:
     given = {name: iter(node.attribute(f"activation_{name}", [])) for name in ("alpha", "beta")}
 
     def activation(number: int) -> recurrent.Activation:
-        if names[number].lower() not in _ACTIVATIONS:
+        if names[number].lower() not in ACTIVATIONS:
             raise Error(f"there is no activation {names[number]!r}")
-        function, parameters = _ACTIVATIONS[names[number].lower()]
+        function, parameters = ACTIVATIONS[names[number].lower()]
         values = [next(given.get(name, iter(())), default) for name, default in parameters.items()]
         clips = limit is not None and number % len(defaults) < 2  # not an LSTM's memory, which is no gate
         return lambda x: function(activations.clamp(x, -limit, limit) if clips else x, *values)
