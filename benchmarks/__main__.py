@@ -8,7 +8,7 @@ import functools
 import re
 from pathlib import Path
 
-from benchmarks import functions, models, operations
+from benchmarks import functions, models, operations, torch_models
 
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--products", type=Path, metavar="FILE", help="gemm lines, beside cuBLAS and Inductor")
     parser.add_argument("--splits", type=Path, metavar="FILE", help="driver lines, under each setting of `split`")
     parser.add_argument("--survey", type=Path, metavar="FILE", help="many driver lines, summed up by direction")
+    parser.add_argument("--torch-models", type=Path, metavar="FILE", help="PyTorch models; the table takes its name")
     parser.add_argument("--attention", action="store_true", help="in both directions, beside cuDNN")
     parser.add_argument("--fused", action="store_true", help="small PyTorch functions, beside Inductor")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="time only every Nth line of the survey")
@@ -35,6 +36,8 @@ def main() -> None:
         "splits": arguments.splits and functools.partial(operations.splits_table, arguments.splits),
         "survey": arguments.survey and functools.partial(operations.survey_table, arguments.survey, arguments.every),
     }
+    if path := arguments.torch_models:
+        suites[path.stem] = functools.partial(torch_models.table, path)
     if not any(suites.values()):
         parser.error("name at least one suite")
     for name, suite in suites.items():
