@@ -1,6 +1,5 @@
 """RNN, GRU and LSTM."""
 
-
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
 from tilewright.frontends.onnx.operators.pointwise import ACTIVATIONS
