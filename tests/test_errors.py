@@ -79,11 +79,14 @@ def test_a_dynamic_size_of_one_broadcasts(where):
     _assert_refused(["'join'", "[3, 4] with [2, 4]", "agree or be 1", "input 'x1'"], model, MATRIX, normal(2, 4))
 
 
-def _long_shape_chain(b, x):
-    shape = b.Shape(x)
-    for _ in range(1000):
-        shape = b.Add(shape, [0, 0])
-    return b.Reshape(x, shape)
+def test_a_shape_at_the_end_of_a_long_chain_is_read_back():
+    def function(b, x):
+        shape = b.Shape(x)
+        for _ in range(1000):
+            shape = b.Add(shape, [0, 0])
+        return b.Reshape(x, shape)
+
+    assert_close(run(CPU, function, MATRIX, dynamic=True)[0], MATRIX)
 
 
 def test_unsupported_ops_are_all_listed():
@@ -114,7 +117,6 @@ def test_unsupported_ops_are_all_listed():
         (MATRIX, lambda b, x: b.Range(0.0, np.inf, 1.0), ["(Range)", "finite"]),
         (MATRIX, lambda b, x: b.Range(np.int64([]), 3, 1), ["(Range)", "scalar"]),
         (MATRIX, lambda b, x: [y := b.Neg(x, name="y"), y], ["'y'", "twice", "Identity"]),
-        (MATRIX, _long_shape_chain, ["(Reshape)", "too long a chain"]),
         (MATRIX[:0], lambda b, x: b.ArgMax(x), ["(ArgMax)", "empty"]),
         (MATRIX.astype(np.int32), lambda b, x: b.Exp(x), ["(Exp)", "int32", "to float32"]),
         (MATRIX > 0, lambda b, x: b.Add(x, x), ["(Add)", "bool"]),

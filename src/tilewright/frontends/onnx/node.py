@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import onnx
 
 from tilewright.errors import Error
-from tilewright.frontends.onnx.values import Coded, Value, elements_of, folded, sizes_in
+from tilewright.frontends.onnx.values import Coded, Value, folded, sizes_in
 from tilewright.graph.control import ValuesNeededError
 from tilewright.graph.ir import Constant, Input, Tensor, in_order
 from tilewright.graph.ops import control, views
 from tilewright.graph.scalar import Scalar, index_of
-from tilewright.graph.sizes import assume_equal, known_scalars
+from tilewright.graph.sizes import assume_equal
 from tilewright.indexing.expression import ONE, Index, Symbol, as_index
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Node:
     def scalar(self, position: int) -> Scalar:
         """The one element of an input."""
         assume_equal(self[position].size, ONE, f"input {position} is {list(self[position].shape)}; it must be a scalar")
-        return elements_of(views.reshape(self[position], []))[0]
+        return control.elements_of(views.reshape(self[position], []))[0]
 
     @property
     def operands(self) -> list[Tensor]:
@@ -165,7 +165,7 @@ class Node:
         if x.dtype.is_float:
             raise Error(f"{x.name!r} is {x.dtype}; it must hold integers")
         if x.size.constant is not None:
-            indices = [index_of(value) for value in known_scalars(x)]
+            indices = [index_of(value) for value in control.elements_of(x)]
             if all(index and index.constant is not None for index in indices):
                 return [index.offset for index in indices if index]
         if not isinstance(x := folded(x), Constant):

@@ -82,8 +82,6 @@ class Scope:
             except Error as error:
                 error.args = (f"{describe(proto)}: {error}",)
                 raise
-            except RecursionError:
-                raise Error(f"{describe(proto)}: its shape comes from too long a chain of ops; simplify it") from None
 
     def _translate(self, node: Node) -> list[Value]:
         name, first = full_name(node.proto), node.value(0)

@@ -8,13 +8,10 @@ from onnx import numpy_helper
 
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
-from tilewright.graph import interpreter, scalar
+from tilewright.graph import interpreter
 from tilewright.graph.ir import Constant, Graph, Input, Structured, Tensor, in_order
-from tilewright.graph.ops import views
 from tilewright.graph.ops.codes import Format
-from tilewright.graph.scalar import Scalar
-from tilewright.graph.sizes import known_scalars
-from tilewright.indexing.expression import Symbol, as_index
+from tilewright.indexing.expression import Symbol
 from tilewright.indexing.maps import symbols_of
 
 
@@ -71,15 +68,6 @@ def folded(x: Tensor) -> Tensor:
     if any(isinstance(source, Input) for source in in_order([x])) or sizes_in(x):
         return x
     return Constant(interpreter.interpret(Graph((), {"": x}), [])[0], x.name)
-
-
-def elements_of(x: Tensor) -> list[Scalar]:
-    """Of a small tensor. Those that follow from constants and sizes are worked out, and the others are read from it."""
-    flat = views.reshape(x, [x.size])
-    return [
-        flat.read([as_index(n)]) if scalar.loads(value) or scalar.reductions(value) else value
-        for n, value in enumerate(known_scalars(x))
-    ]
 
 
 def array_of(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:

@@ -21,11 +21,22 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, m
 _TYPICAL_SIZE = 61
 
 
+def elements_of(x: Tensor) -> list[Scalar]:
+    """Of a small tensor. Those that follow from constants and sizes are worked out, and the others are read from it."""
+    flat = views.reshape(x, [x.size])
+    reads = [flat.read([as_index(n)]) for n in range(x.size.offset)]
+    try:
+        pairs = zip(known_scalars(x), reads, strict=True)
+    except RecursionError:  # so long a chain of ops is left to the kernels
+        return reads
+    return [read if scalar.loads(value) or scalar.reductions(value) else value for value, read in pairs]
+
+
 def read_sizes(x: Tensor, name: str) -> list[Index]:
     """The elements of a small tensor of integers. Those that depend on data are read back when the model runs."""
     if x.dtype.is_float:
         raise Error(f"{x.name!r} gives sizes, so it must hold integers, not {x.dtype}")
-    sizes = [size_of(value) for value in known_scalars(x)]
+    sizes = list(map(size_of, elements_of(x)))
     unknown: dict[Symbol, int] = {}
     with recorder().label(name) as label:
         for position in [position for position, known in enumerate(sizes) if known is None]:

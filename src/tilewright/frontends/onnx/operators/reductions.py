@@ -9,10 +9,11 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
-from tilewright.frontends.onnx.values import element_type, elements_of
+from tilewright.frontends.onnx.values import element_type
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
 from tilewright.graph.ops import arranging, elementwise, norms, reductions, scans, views
+from tilewright.graph.ops.control import elements_of
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
 from tilewright.graph.ops.views import normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select

@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import Node, translates
-from tilewright.frontends.onnx.values import elements_of, folded
+from tilewright.frontends.onnx.values import folded
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import control, elementwise, quantization, resizing, views
@@ -81,7 +81,7 @@ def _given(node: Node, position: int, count: int) -> list[Scalar]:
     if node.optional(position) is None or node.of_known_length(position).size is ZERO:
         return []
     elementwise.require_floats(node[position])
-    return list(map(widen, elements_of(folded(node.shaped(position, count)))))
+    return list(map(widen, control.elements_of(folded(node.shaped(position, count)))))
 
 
 def _by_scale(length: Index, scale: Scalar, region: tuple[Scalar, Scalar] | None, name: str) -> _Axis:
