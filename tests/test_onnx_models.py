@@ -208,3 +208,19 @@ def test_the_backend_interface():
     assert_close(backend.run_node(helper.make_node("Clip", ["x", "", "top"], ["y"]), [x, x[0]])[0], x.clip(max=x[0]))
     with pytest.raises(tilewright.Error, match="CPU or CUDA"):
         backend.prepare(proto, "TPU")
+
+
+@pytest.mark.parametrize("name", ["gqa_causal_nonpad_decode_fp16", "causal_padded_kv_bf16"])
+def test_fused_attention_with_as_many_keys_as_depth_or_a_row_without_keys(gpu, nodes, name):
+    assert nodes["run_case"](f"test_attention_4d_{name}", **gpu) == ("right", "")
+
+
+def test_attention_stores_no_scores_after_a_cut(gpu):
+    text = """g (float16[1, 2, n, 32] x, int64[1] length) => (y) {
+        doubled = Add(x, x)
+        kept = Slice(doubled, zero, length, two)
+        y = Attention(kept, kept, kept) }"""
+    model = check(
+        parse(text, 23, zero=[0], two=[2]), gpu, [normal(1, 2, 9, 32, dtype=np.float16), np.int64([7])], tolerance=4e-3
+    )
+    assert all(len(monomial) <= 1 for x in model.program.segments[-1].slot_bytes for monomial, _ in x.terms)

@@ -196,6 +196,17 @@ def _weighted_sum(link: _Link, weights: Scalar, value: Scalar) -> Scalar | None:
     weights = scalar.replace(weights, guards)
     if others or not _is_linear(weights, relative):
         return None
+    # A row that is all masked has NaN weights. What replaces them by zeros must also come after the division.
+    masks = [x for x in scalar.walk(weights) if isinstance(x, Apply) and x.operation == "select"]
+    if part is Part.WEIGHTS and not guards and (masks := [x for x in masks if relative in scalar.walk(x)]):
+        condition, *sides = masks[-1].operands
+        kept = [side for side in sides if not _is_zero(side)]
+        if len(kept) > 1 or not condition.symbols.isdisjoint(link.keys):
+            return None
+        rest = _weighted_sum(link, scalar.replace(weights, {masks[-1]: kept[0]}), value)
+        return rest and select(
+            condition, *(rest if side is kept[0] else scalar.literal(0, rest.dtype) for side in sides)
+        )
     total, weighted = Reduce("add", link.keys, relative), Contract(link.keys, weights, value)
     if guards:
         return select(total > 0, weighted * (1 / total), 0)

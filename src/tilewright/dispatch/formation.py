@@ -121,7 +121,7 @@ def _simplify_chain(dispatch: Dispatch) -> Dispatch:
     assert dispatch.chain
     rows, columns = (_nest(dispatch, x).merge_contiguous() for x in (dispatch.chain.rows, dispatch.chain.columns))
     loops = *dispatch.chain.batch, *rows.loops, *columns.loops
-    dispatch = _rename(dispatch.with_loops(loops, rows.values | columns.values))
+    dispatch = dispatch.with_loops(loops, rows.values | columns.values)
 
     def rename(node: Scalar) -> Scalar:
         if not isinstance(node, Reduction):
@@ -130,6 +130,8 @@ def _simplify_chain(dispatch: Dispatch) -> Dispatch:
         named = tuple(variable(f"{prefix}{number}", loop.extent) for number, loop in enumerate(node.loops))
         return node.over(named, lambda child: scalar.substitute(child, dict(zip(node.loops, named, strict=True))))
 
+    # Numbering again could give an inner loop the number that the loop around it still has, so those names go first.
+    dispatch = _rename(dispatch.with_values(lambda value: scalar.rewrite(value, rename)))
     return dispatch.with_values(lambda value: scalar.rewrite(value, rename))
 
 
