@@ -151,6 +151,15 @@ def test_a_narrow_perceptron_keeps_its_middle_on_chip(chains):
     assert chains == [(1, 1)]
 
 
+def test_a_gate_for_all_rows_is_computed_once(chains):
+    def function(x, pooled, excite, weights):
+        return (x * F.linear(pooled, excite).sigmoid()[:, None]) @ weights.T / 16
+
+    shapes = (2, 130, 96), (2, 16), (96, 16), (32, 96)
+    _check(function, *(normal(*shape, dtype=torch.bfloat16) for shape in shapes))
+    assert not chains
+
+
 @pytest.mark.parametrize("guarded", [False, True])
 def test_attention_that_a_file_spells_out_is_fused(gpu, guarded):
     b = Builder()

@@ -155,6 +155,9 @@ def _link(op: Structured, operands: _Operands) -> _Link | None:
         if _is_operand(middle) and _is_operand(value) and columns.is_below(WIDEST + 1):
             weights = link.inline(middle)
             products = [x for x in scalar.reductions(weights) if isinstance(x, Contract)]
+            rows = [x for x in op.axes if x in middle.symbols and x not in value.symbols and x.extent is not ONE]
+            if rows and any(rows[-1] not in product.symbols for product in products):
+                continue  # a gate for the whole image, say, which each row would compute again
             if _pays(link, products, value, columns, operands) and (total := _weighted_sum(link, weights, value)):
                 link.body = scalar.replace(op.body, {node: total})
                 return link
