@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch_support import DEVICE, addresses, assert_close, backend, check, normal, programs, strict, tensor  # noqa: F401
+from torch_support import DEVICE, addresses, assert_close, backend, check, integers, normal, programs, strict, tensor  # noqa: F401
 
 import tilewright
+from tilewright.torch_backend import region
 from tilewright.torch_backend.backend import compile_module
 
 
@@ -268,3 +269,14 @@ def test_the_environment_chooses_the_simulator(monkeypatch, programs):  # noqa: 
     x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in [(24, 32), (16, 32)])
     check(lambda x, w: functional.linear(x, w).sin(), x, w)
     assert {program.target for program in programs} == {"sm_90a"}
+
+
+def test_determinism_is_passed_on(monkeypatch, request):
+    asked, build_model = [], region.build_model
+    monkeypatch.setattr(region, "build_model", lambda *x: asked.append(x[1].deterministic) or build_model(*x))
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    compiled, x, rows = strict(lambda x, rows: x.index_add(0, rows, x)), normal(5, 3), integers(0, 2, 5)
+    for is_wanted in False, True:
+        torch.use_deterministic_algorithms(is_wanted)
+        assert_close(compiled(x, rows), x.index_add(0, rows, x))
+    assert asked == [False, True]

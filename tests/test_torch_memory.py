@@ -90,6 +90,20 @@ def test_parts_of_a_tensor_are_saved_as_the_whole(parts):
     check(function, *arguments, compiled=compiled)
 
 
+@pytest.mark.parametrize(("returns_logits", "length"), [(False, 1028), (True, 1027)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_long_rows_are_saved_padded_unless_the_caller_sees_them(returns_logits, length, dynamic):
+    def function(x, w):
+        logits = x @ w
+        return logits.sin().sum(1), logits if returns_logits else x * 2
+
+    saved, arguments = [], (normal(2, 3, 8, grad=True), nn.Parameter(normal(8, 1027)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x.detach(), lambda x: x):
+        (compiled := strict(function, dynamic))(*arguments)
+    assert (6, length) in [x.shape for x in saved]
+    check(function, *arguments, compiled=compiled)
+
+
 def test_saved_tensors_may_come_back_with_other_strides():
     def function(x, w):
         return (x @ w).sin() @ w

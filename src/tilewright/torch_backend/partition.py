@@ -117,18 +117,23 @@ class Partition:
         self._stage_of[node], self._earliest_use[node] = self._stages[last], last
 
     def _contents(self, stage: _Stage) -> tuple[list[Node], list[Node]]:
-        """What a stage reads from outside, and its nodes with the views that they read."""
+        """What a stage reads from outside, and its nodes with the free ones that they read."""
         inputs: dict[Node, None] = {}
         body, waiting = set(stage.nodes), list(stage.nodes)
         while waiting:
             node = waiting.pop()
             for operand in operands_of(node) if stage.device else node.all_input_nodes:
-                if stage.device and operand in self._translated_views and operand not in body:
+                if stage.device and self._is_free(operand) and operand not in body:
                     body.add(operand)
                     waiting.append(operand)
                 elif operand not in body:
                     inputs[operand] = None
         return sorted(inputs), sorted(body)
+
+    def _is_free(self, node: Node) -> bool:
+        """Whether each region that reads the node translates it again: a view, or a fill that reads nothing."""
+        is_compiled = node in self._stage_of and self._stage_of[node].device is not None
+        return node in self._translated_views or (is_compiled and not operands_of(node))
 
     def _stored(self, inputs: Iterable[Node]) -> set[Node]:
         """The nodes that must exist as PyTorch values, for these to."""

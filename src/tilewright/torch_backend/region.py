@@ -64,6 +64,9 @@ class Region:
             [_port(x)._replace(strides=sizes.shape(example_of(x).stride())) for x in self.results],
             list(map(self.variable.index, self._updates.values())),
         )
+        target, runner, _ = self._interface.placement
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        self._options = Options(target, simulated=runner == devices.SIMULATOR, deterministic=is_deterministic)
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by the identities of the frozen tensors
 
     def __call__(self, frozen: list[torch.Tensor], arguments: list[Any], sizes: tuple[int, ...]) -> list[torch.Tensor]:
@@ -98,9 +101,8 @@ class Region:
         return Invocation(model, instance.weights, self._interface, arguments, sizes)
 
     def _compile(self, constants: Mapping[Node, Array], negative: tuple[tuple[str, int], ...]) -> Model:
-        target, runner, _ = self._interface.placement
-        options = Options(target, simulated=runner == devices.SIMULATOR)
-        return build_model(functools.partial(self._import, constants, dict(negative)), options, runner)
+        import_graph = functools.partial(self._import, constants, dict(negative))
+        return build_model(import_graph, self._options, self._interface.placement.runner)
 
     def _import(self, constants: Mapping[Node, Array], negative: Mapping[str, int], fixed: Mapping[str, int]) -> Graph:
         importer = Importer(self._size_names, {**negative, **fixed})

@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright.frontends.torch.seeds import merge_seeds
+from tilewright.torch_backend.padding import pad_saved_products
 
 aten = torch.ops.aten
 
@@ -16,7 +17,9 @@ def split_joint_graph(joint: GraphModule, inputs: Sequence[Any], **settings: Any
     """A view is never saved, only what it is a view of: a slice would have to be copied to be a region's input."""
     _take_parts_singly(joint.graph)
     with torch._functorch.config.patch(recompute_views=True):
-        return min_cut_rematerialization_partition(merge_seeds(joint), inputs, **settings)
+        forward, backward = min_cut_rematerialization_partition(merge_seeds(joint), inputs, **settings)
+    pad_saved_products(forward, backward, settings["num_fwd_outputs"])
+    return forward, backward
 
 
 def _take_parts_singly(graph: Graph) -> None:
