@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from tilewright.dispatch.chain import MOST_PRODUCTS, WIDEST, products_in
 from tilewright.dispatch.ir import windows_of
@@ -140,7 +141,7 @@ class _Link:
         return scalar.cast(Relative(inlined), op.dtype)
 
 
-def _is_operand(side: Scalar) -> bool:
+def _is_operand(side: Scalar) -> TypeGuard[Load]:
     return isinstance(side, Load) and not side.lookups
 
 
@@ -155,9 +156,9 @@ def _link(op: Structured, operands: _Operands) -> _Link | None:
         if _is_operand(middle) and _is_operand(value) and columns.is_below(WIDEST + 1):
             weights = link.inline(middle)
             products = [x for x in scalar.reductions(weights) if isinstance(x, Contract)]
-            rows = [x for x in op.axes if x in middle.symbols and x not in value.symbols and x.extent is not ONE]
-            if rows and any(rows[-1] not in product.symbols for product in products):
-                continue  # a gate for the whole image, say, which each row would compute again
+            # A gate for a whole image, say, would be computed again for each of its pixels.
+            if any(product.size.is_below(middle.source.size) for product in link.products):
+                continue
             if _pays(link, products, value, columns, operands) and (total := _weighted_sum(link, weights, value)):
                 link.body = scalar.replace(op.body, {node: total})
                 return link
