@@ -16,8 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.tables import markdown, row
-
+_BACKEND = "tilewright.torch_backend.backend:compile_module"
 _CACHES = "TILEWRIGHT_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 
 
@@ -42,7 +41,7 @@ def _first_call(name: str, backend: str, device: str, freeze: bool) -> float:
         expected = model.eval()(x)[0].cpu()
         started = time.perf_counter()
         if backend == "tilewright":
-            ours = pkgutil.resolve_name("tilewright.torch_backend.backend:compile_module")
+            ours = pkgutil.resolve_name(_BACKEND)
             compiled = torch.compile(model, backend=ours, options={"strict": True, "freeze": freeze})
         else:
             options = {"freezing": freeze} if backend == "inductor" else None
@@ -59,6 +58,9 @@ def _in_a_fresh_process(*arguments: Any) -> float:
 
 
 def main() -> None:
+    from benchmarks.tables import markdown, row  # it imports Tilewright, which a timed process must do on the clock
+
+    pkgutil.resolve_name(_BACKEND)  # leaves the bytecode that an installed package has
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compile_time", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="float32 on the CPU, else bfloat16")
     parser.add_argument("--freeze", action="store_true", help="make the weights constants, in Inductor too")
