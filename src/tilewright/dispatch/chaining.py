@@ -157,7 +157,7 @@ def _link(op: Structured, operands: _Operands) -> _Link | None:
             weights = link.inline(middle)
             products = [x for x in scalar.reductions(weights) if isinstance(x, Contract)]
             # A gate for a whole image, say, would be computed again for each of its pixels.
-            if any(product.size.is_below(middle.source.size) for product in link.products):
+            if any(product.size.is_below(tensor_of(middle).size) for product in link.products):
                 continue
             if _pays(link, products, value, columns, operands) and (total := _weighted_sum(link, weights, value)):
                 link.body = scalar.replace(op.body, {node: total})
