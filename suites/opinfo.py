@@ -48,6 +48,12 @@ OUTCOMES = {
     "wrong": "Give a wrong result",
     "crashes": "End in an error",
 }
+REASONS = {  # by a pattern of the refusal
+    "complex": "Use complex numbers",
+    "_assert_scalar|_local_scalar_dense|a size does not": "Have a size or a number that depends on data",
+    "linalg|cholesky|qr|lu_unpack|triangular": "Factorise a matrix, solve with one or take its exponential",
+    "no translation": "Have another op with no translation",
+}
 ENTRIES = {".".join(filter(None, [x.name, x.variant_test_name])): x for x in common_methods_invocations.op_db}
 
 
@@ -145,11 +151,9 @@ def run_entry(options, name):
 def short_reason(record):
     if record["outcome"] != "refused":
         return OUTCOMES[record["outcome"]]
-    for words, reason in ("complex", "Complex numbers"), ("_assert_scalar|a size does not", "A size depends on data"):
-        if re.search(words, record["reason"]):
-            return reason
-    operator, _, reason = record["reason"].strip().partition("\n")[0].partition(": ")
-    return f"`{operator.removeprefix('aten.').removesuffix('.default')}`: {reason}"
+    return next(
+        (reason for words, reason in REASONS.items() if re.search(words, record["reason"])), OUTCOMES["refused"]
+    )
 
 
 def write_docs(records):
@@ -159,8 +163,8 @@ def write_docs(records):
             groups[short_reason(record)].append(f"`{record['name']}`")
     lines = [HEADING, "", f"With PyTorch {torch.__version__.partition('+')[0]}, of {len(records)} entries:", ""]
     lines += ["| Outcome | Entries |", "| --- | --- |", *(f"| {text} | {counts[x]} |" for x, text in OUTCOMES.items())]
-    lines += ["", "| Why an entry does not compile | Entries |", "| --- | --- |"]
-    lines += [f"| {reason} | {', '.join(names)} |" for reason, names in sorted(groups.items())]
+    lines += ["", "| Entries that | Names |", "| --- | --- |"]
+    lines += [f"| {reason} | {', '.join(sorted(names))} |" for reason, names in sorted(groups.items())]
     PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + "\n".join(lines) + "\n")
 
 
