@@ -268,6 +268,10 @@ def test_scatter_with_fewer_indices_than_elements():
     check(function, normal(4, 5), tensor([[4, 0], [1, 2], [3, 4]]), normal(4, 3))
 
 
+def test_a_few_top_values_of_long_rows():
+    check(lambda x: (*x.topk(3), *x.topk(2, largest=False), *x.kthvalue(4)), normal(2, 301, grad=True))
+
+
 def test_scans_and_top_values():
     check(lambda x: (x.cumsum(1), x.detach().cumprod(0), *x.topk(3), *x.max(0)), normal(4, 19, grad=True))
 

@@ -5,8 +5,8 @@ from functools import partial
 from tilewright.dtypes import DType
 from tilewright.frontends.torch.call import TRANSLATORS, Call, translates
 from tilewright.graph.ir import Tensor
-from tilewright.graph.ops import elementwise, reductions, scans, sorting, views
-from tilewright.indexing.expression import ONE, ZERO
+from tilewright.graph.ops import elementwise, ranking, reductions, scans, sorting, views
+from tilewright.indexing.expression import ONE
 
 _COMBINERS = {
     "amax": "maximum",
@@ -92,9 +92,11 @@ def _median(call: Call) -> Tensor | list[Tensor]:
 
 @translates("kthvalue.default", "sort.default", "sort.stable", "topk")
 def _sort(call: Call) -> list[Tensor]:
-    order = sorting.sorting_order(call.along, call.axis(), bool(call["descending"] or call["largest"]))
-    if call.name == "topk":
-        order = views.strided_slice(order, call.axis(), ZERO, call.index("k") if call.x.rank else order.shape[0])
-    elif call.name == "kthvalue":
-        order = views.strided_slice(order, call.axis(), call.index("k") - 1, ONE)
-    return [views.take_along(call.along, order, call.axis(), call.name), order]
+    x, axis, descending = call.along, call.axis(), bool(call["descending"] or call["largest"])
+    if call.has("k") and call.x.rank:
+        order = ranking.leading_order(x, axis, call.index("k"), descending, call.name)
+    else:
+        order = sorting.sorting_order(x, axis, descending)
+    if call.name == "kthvalue":
+        order = views.strided_slice(order, axis, order.shape[axis] - 1, ONE)
+    return [views.take_along(x, order, axis, call.name), order]
