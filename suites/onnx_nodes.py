@@ -43,10 +43,10 @@ def _log_softmax_step_by_step(case, inputs):
     return [shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))]
 
 
-def _exact_causal_attention(case, inputs):
+def _exact_attention(case, inputs):
     query, key, value = (x.astype(np.float64) for x in inputs)
     scores = query @ key.swapaxes(-1, -2) / np.sqrt(query.shape[-1])
-    weights = np.exp(scores) * np.tri(*scores.shape[-2:])
+    weights = np.exp(scores) * (np.tri(*scores.shape[-2:]) if "causal" in case.name else 1)
     return [(weights / weights.sum(-1, keepdims=True) @ value).astype(inputs[0].dtype)]
 
 
@@ -62,7 +62,7 @@ OTHER_REFERENCES = {
     # They are those of LogSoftmax. Its expansion rounds the sum to 1, so no faithful evaluation of it gives them.
     "logsoftmax_small_log_probability_.*_expanded": _log_softmax_step_by_step,
     # Their own rounding errors are greater than the tolerance.
-    "attention_4d_causal_fp16": _exact_causal_attention,
+    "attention_4d_(causal_)?fp16": _exact_attention,
     "dft_inverse": _exact_inverse_transform,
 }
 
@@ -152,7 +152,7 @@ def main():
         for name, (verdict, reason) in zip(names, results, strict=True):
             counts[verdict] += 1
             if verdict == WRONG or (verdict != RIGHT and not options.quiet):
-                print(f"{verdict:<8}{name}: {reason}", flush=True)
+                print(f"{verdict:<9}{name}: {reason}", flush=True)
     totals = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
     print(f"onnx {onnx.__version__}, {len(names)} tests: {totals} ({counts[RIGHT] / max(len(names), 1):.1%} right)")
     return int(counts[WRONG] > 0)
