@@ -1,5 +1,6 @@
 """Dispatches with several results, reductions that read their input once, and outputs that overwrite inputs."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -8,15 +9,19 @@ from graphs import check, compiled, graph_of
 from ml_dtypes import bfloat16
 from support import assert_all_close, integers, normal
 
+from tilewright.api import build_model
 from tilewright.config import sweep
 from tilewright.dtypes import DType
 from tilewright.graph.interpreter import interpret
 from tilewright.graph.ir import Graph, Input, compute
-from tilewright.graph.ops import contractions, reductions, scans, scatters, views
+from tilewright.graph.ops import contractions, convolutions, reductions, scans, scatters, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, relu, sigmoid
+from tilewright.graph.ops.windows import Window
 from tilewright.graph.scalar import Scalar, apply, index_value, literal, select
 from tilewright.indexing.expression import ONE, ZERO, as_index
+from tilewright.pipeline import Options
 from tilewright.runtime.arrays import aligned_copy
+from tilewright.targets import SM_90A
 from tilewright.thread import ir as thread
 
 SIMULATOR = {"target": "sm_90a", "device": "sim"}
@@ -146,15 +151,34 @@ def test_a_spelled_out_sum_of_exponentials_takes_one_pass(where):
     assert len(check(where, function, x, split=2).program.launches) == 2
 
 
-def test_a_long_row_is_read_from_memory_once(monkeypatch):
+def test_a_long_row_is_stashed_up_to_its_last_whole_turn(monkeypatch):
     monkeypatch.setattr(sweep, "_CACHED_BYTES", 0)
     model = check(SIMULATOR, lambda x: reductions.softmax(x, [1]), normal(2, 40_003, dtype=bfloat16))
-    assert model.program.kernels[0].staged_bytes > 2 * 36_000
+    assert model.program.kernels[0].staged_bytes >= 2 * 32_768
 
 
 @pytest.mark.parametrize("shape", [(2, 72, 40), (3, 33, 35)])
 def test_a_transposition_by_rectangles(where, shape):
     check(where, lambda x, y: add(views.transpose(x, [0, 2, 1]), y), normal(*shape), normal(shape[2], 1))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (5, 2)])
+def test_a_depthwise_filter_by_rectangles(taps, stride):
+    def function(x, weights):
+        window = Window(ONE * taps, stride, 1, ONE * (taps // 2), ONE * (taps // 2))
+        result = convolutions.convolution(views.transpose(x, [0, 3, 1, 2]), weights, None, [window] * 2, 16)
+        return views.transpose(result, [0, 2, 3, 1])
+
+    arrays = normal(12, 12 * stride, 8 * stride, 16, dtype=bfloat16), normal(16, 1, taps, taps, dtype=bfloat16)
+    graph, small = graph_of(function, *arrays), dataclasses.replace(SM_90A, units=1)
+    model = build_model(lambda _: graph, Options(small, simulated=True), "sim")
+    assert model.program.kernels[-1].threads == 128
+    assert_all_close(model(*arrays), interpret(graph, arrays))
+
+
+@pytest.mark.parametrize("shape", [(2, 1500, 72), (1, 1100, 168), (1, 2100, 64)])
+def test_long_columns_of_16_bit_rows(gpu, shape):
+    check(gpu, lambda x: [y := arithmetic(relu, x), total(cast(y, DType.FLOAT32), 1)], normal(*shape, dtype=bfloat16))
 
 
 def test_a_sum_over_a_one_hot_row_is_a_gather(where):
