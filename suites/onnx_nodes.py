@@ -17,6 +17,7 @@ import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -55,12 +56,22 @@ def _exact_inverse_transform(case, inputs):
     return [np.ascontiguousarray(result).view(np.float64).astype(np.float32)]
 
 
+def _zero_where_undefined(case, inputs):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(case.model.graph.output[0].type.tensor_type.elem_type)
+    whole, limits = np.trunc(inputs[0]), ml_dtypes.iinfo(dtype)
+    return [np.where((whole >= limits.min) & (whole <= limits.max), whole, 0).astype(dtype)]
+
+
 # Tests whose stored values are at fault, each with another reference that must be met within the test's own tolerance.
 OTHER_REFERENCES = {
     # The stored values count the overhang of ceil_mode as padding.
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnxruntime,
     # They are those of LogSoftmax. Its expansion rounds the sum to 1, so no faithful evaluation of it gives them.
     "logsoftmax_small_log_probability_.*_expanded": _log_softmax_step_by_step,
+    # ONNX leaves a float that does not fit undefined. Its tests store what ml_dtypes gives: 0 as we do, or in 0.5 wrapped.
+    "cast(like)?_FLOAT(16)?_to_U?INT[24]": _zero_where_undefined,
+    # Before onnx 1.24, they place the indices in the default shape and not in the given one.
+    "maxunpool_export_with_output_shape": _by_onnxruntime,
     # Their own rounding errors are greater than the tolerance.
     "attention_4d_(causal_)?fp16": _exact_attention,
     "dft_inverse": _exact_inverse_transform,
