@@ -68,7 +68,7 @@ OTHER_REFERENCES = {
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _by_onnxruntime,
     # They are those of LogSoftmax. Its expansion rounds the sum to 1, so no faithful evaluation of it gives them.
     "logsoftmax_small_log_probability_.*_expanded": _log_softmax_step_by_step,
-    # ONNX leaves a float that does not fit undefined. Its tests store what ml_dtypes gives: 0 as we do, or in 0.5 wrapped.
+    # ONNX leaves a float that does not fit undefined. Its tests store what ml_dtypes gives: 0.7 gives 0, and 0.5 wraps.
     "cast(like)?_FLOAT(16)?_to_U?INT[24]": _zero_where_undefined,
     # Before onnx 1.24, they place the indices in the default shape and not in the given one.
     "maxunpool_export_with_output_shape": _by_onnxruntime,
