@@ -85,7 +85,7 @@ def attention_table() -> str:
             found.append(theirs / ours)
             cells += microseconds(ours), microseconds(theirs), f"{found[-1]:.2f}x"
         rows.append(row(*cells))
-    header = ["Shape", "Forward", "cuDNN", "Speedup", "With backward", "cuDNN", "Speedup"]
+    header = ["Shape", "Forward", "cuDNN", "Speed-up", "With backward", "cuDNN", "Speed-up"]
     forward, both = map(summary, speedups)
     return f"{markdown(header, rows)}\n\nForward: {forward} With backward: {both} {machine('cuda')}"
 
@@ -97,5 +97,5 @@ def fused_table() -> str:
         ours, *peers = _checked_times([_ours(function), function, inductor(function)], list(map(_normal, shapes)))
         speedups.append(min(peers) / ours)
         rows.append(row(name, *map(microseconds, (ours, *peers)), f"{speedups[-1]:.2f}x"))
-    header = ["Function", "Tilewright", "Eager", "Inductor, max-autotune", "Speedup"]
+    header = ["Function", "Tilewright", "Eager", "Inductor, max-autotune", "Speed-up"]
     return f"{markdown(header, rows)}\n\n{summary(speedups)} {machine('cuda')}"

@@ -2,15 +2,15 @@
 
 A workload file defines `MODELS`, which maps names to functions. Each returns a function, its inputs and its module, in
 bfloat16. A module in training mode is timed with its gradients. The file may list names in `UNFROZEN`, whose weights
-stay variable, and in `LATENCY_BOUND`, which also meet Inductor's max-autotune and reduce-overhead modes.
+stay variable. `MODES` may give a model more peers: Inductor's "max-autotune" and "reduce-overhead" modes.
 
-Each contender has a process of its own. They all compile at once, and then take the GPU in turn.
+Each contender has a process of its own. Those of several models compile at once, and then take the GPU in turn.
 """
 
 import multiprocessing
 import runpy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from tilewright.torch_backend.backend import compile_module
 
 _MODES = {"inductor": None, "max-autotune": "max-autotune-no-cudagraphs", "reduce-overhead": "reduce-overhead"}
 _CALLS = 20
+_MODELS_AT_ONCE = 7
 _SAMPLE = 1 << 20  # of a result's elements, evenly spaced
 
 
@@ -100,26 +101,23 @@ def _measure(path: Path, name: str, contender: str, all_compiled: Any, turn: Any
     return Measured(result, replay, call, memory, reference)
 
 
+def _measure_all(path: Path, peers: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, dict[str, Measured]]]:
+    context, names = multiprocessing.get_context("spawn"), list(peers)
+    for start in range(0, len(names), _MODELS_AT_ONCE):
+        batch = {name: ("tilewright", *peers[name]) for name in names[start : start + _MODELS_AT_ONCE]}
+        count = sum(map(len, batch.values()))
+        with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+            shared = manager.Barrier(count), manager.Lock()
+            futures = {name: {x: pool.submit(_measure, path, name, x, *shared) for x in batch[name]} for name in batch}
+            for name, own in futures.items():
+                yield name, {contender: future.result() for contender, future in own.items()}
+
+
 def table(path: Path) -> str:
     workloads = runpy.run_path(str(path))
-    jobs = [
-        (name, contender)
-        for name in workloads["MODELS"]
-        for contender in (
-            "tilewright",
-            "eager",
-            *(_MODES if name in workloads.get("LATENCY_BOUND", ()) else ["inductor"]),
-        )
-    ]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = manager.Barrier(len(jobs)), manager.Lock()
-        futures = {job: pool.submit(_measure, path, *job, *shared) for job in jobs}
-        measured = {job: future.result() for job, future in futures.items()}
-
+    peers = {name: ("eager", "inductor", *workloads.get("MODES", {}).get(name, ())) for name in workloads["MODELS"]}
     rows, speedups = [], []
-    for name in workloads["MODELS"]:
-        own = {contender: x for (model, contender), x in measured.items() if model == name}
+    for name, own in _measure_all(path, peers):
         ours, eager, inductor, plain = own["tilewright"], own["eager"], own["inductor"], own.get("reduce-overhead")
         best = min(own[contender].replay for contender in ("inductor", "max-autotune") if contender in own)
         speedups.append(min(best, eager.replay) / ours.replay)
@@ -135,7 +133,7 @@ def table(path: Path) -> str:
         "Tilewright",
         "Eager",
         "Inductor",
-        "Speedup",
+        "Speed-up",
         "Error / eager's",
         "Memory / Inductor's",
         "Plain call",

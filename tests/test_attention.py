@@ -100,6 +100,12 @@ def test_a_row_of_the_least_float_weighs_all_keys_alike():
     _check(written_out, *_operands(70, 90, 16), bias, compiled=strict(F.scaled_dot_product_attention))
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e6), (torch.float16, 1e4)])
+def test_huge_scores_pick_their_best_key(dtype, size):
+    query, key, value = _operands(70, 150, 32, grad=False, dtype=dtype)
+    _check(F.scaled_dot_product_attention, query * size, key * size, value)
+
+
 def test_a_bias_has_a_gradient():
     bias = normal(2, 40, 50, grad=True, dtype=torch.bfloat16)
     _check(F.scaled_dot_product_attention, *_operands(40, 50, 16, batch=2), bias)

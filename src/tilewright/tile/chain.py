@@ -68,6 +68,8 @@ from tilewright.tile.staging import Stage
 _FOR_VECTORS = 2  # of the producer's subgroups
 _ZERO, _LEAST = (scalar.literal(value, DType.FLOAT32) for value in (0, -math.inf))
 
+_COARSE_EXPONENT = 2.0**23  # from here on, a float32 has no fraction
+
 
 def tile_chain(schedule: ChainSchedule) -> Workgroup:
     return _Generator(schedule).workgroup()
@@ -287,7 +289,13 @@ class _Generator:
         rate, before = scale * LOG2_E, RowFragment("earlier_peak", DType.FLOAT32, self.narrow)
         peak = select(self.peak.equals(-math.inf), 0, self.peak)
         # A mask may be near the largest float, and would overflow if it were scaled before the peak is taken off.
-        exponent = apply("fma", scores, rate, peak * -rate) if score in self.products else (scores - peak) * rate
+        exponent = (scores - peak) * rate
+        if score in self.products:
+            # The rounding of a huge peak's product would overflow, and with a power of two there is none. Scores of
+            # that size are too coarse for the rate to matter.
+            is_huge = apply("abs", peak) > _COARSE_EXPONENT / rate
+            row_rate = select(is_huge, scalar.literal(2.0 ** round(math.log2(rate)), DType.FLOAT32), rate)
+            exponent = apply("fma", scores, row_rate, -peak * row_rate)
         return (
             Assign(scores, self._element(score, {})),
             Assign(before, self.peak),
