@@ -1,7 +1,8 @@
-"""Random chains of views, broadcasts, reductions and contractions, against ONNX Runtime."""
+"""Random chains of views, broadcasts, reductions and contractions, against ONNX Runtime and PyTorch."""
 
 import pytest
 from random_graphs import RandomGraph
+from random_programs import check_program
 from support import check
 
 
@@ -9,3 +10,8 @@ from support import check
 def test_random_graph(where, seed):
     graph = RandomGraph(seed)
     check(graph.model, where, *graph.calls, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_program(where, seed):
+    check_program(seed, where)

@@ -175,8 +175,10 @@ def _rename(dispatch: Dispatch) -> Dispatch:
             values = renamed("k", node.loops)
             return node.over(tuple(map(names.__getitem__, node.loops)), lambda child: scalar.substitute(child, values))
         if isinstance(node, Search):
-            values = renamed("j", (node.position,))
-            return Search(names[node.position], scalar.substitute(node.condition, values))
+            # By height, as reductions are, so that no search takes the name of one around it.
+            height = sum(isinstance(x, Search) for x in scalar.walk(node))
+            position = variable(f"search{height}", node.position.extent)
+            return Search(position, scalar.substitute(node.condition, {node.position: position}))
         if isinstance(node, Load) and node.lookups:
             values = renamed("j", tuple(symbol for symbol, _ in node.lookups))
             return Load(node.source, node.map.substitute(values), tuple((names[s], value) for s, value in node.lookups))

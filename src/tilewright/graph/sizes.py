@@ -79,20 +79,3 @@ def _nonzero_size(condition: Scalar) -> Index | None:
     """The size that `condition` tests for being other than zero, if that is what it does."""
     sizes = [node for node in scalar.walk(condition) if isinstance(node, scalar.IndexValue)]
     return sizes[0].index if sizes and condition is ~sizes[0].equals(0) else None
-
-
-def known_indices(tensor: Tensor) -> list[Index]:
-    indices = [scalar.index_of(value) for value in known_scalars(tensor)]
-    if None in indices:
-        raise Error(
-            f"the values of {tensor.name!r} decide a shape, so they must come from constants and input shapes, "
-            "not from input data"
-        )
-    return [index for index in indices if index]
-
-
-def known_integers(tensor: Tensor) -> list[int]:
-    indices = known_indices(tensor)
-    if any(index.constant is None for index in indices):
-        raise Error(f"{tensor.name!r} must be constant, but it is {indices}")
-    return [index.offset for index in indices]
