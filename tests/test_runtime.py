@@ -126,6 +126,28 @@ def test_a_forked_child_runs_and_compiles(path, monkeypatch):
     assert _python(_FORK, path) == ["0", "True"]
 
 
+_SCATTER_PAGES = """
+import ctypes, mmap, sys, numpy as np, tilewright
+x = np.ones((5, 12), np.float32)
+first, second = (tilewright.compile(sys.argv[1], target="cpu") for _ in range(2))
+expected, libc = first(x)[0], ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_size_t
+def reserve(size):
+    return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_long(0))
+floor = reserve(1 << 38)
+for shift in range(30, 11, -1):  # fill every hole, and then open single pages far apart
+    while reserve(1 << shift) > floor:
+        pass
+for number in range(1, 64):
+    libc.munmap(ctypes.c_size_t(floor + (number << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+print(np.array_equal(second(x)[0], expected))
+"""
+
+
+def test_code_loads_into_a_fragmented_address_space(path):
+    assert _python(_SCATTER_PAGES, path) == ["True"]
+
+
 _COUNT_THREADS = """
 import sys, threading, numpy as np, tilewright
 total = tilewright.compile(sys.argv[1], target="cpu")(np.ones((5000, 12), np.float32))[0].sum(dtype=float)

@@ -22,7 +22,8 @@ _library_numbers = itertools.count()
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps code and constants apart, and aborts if they land more than 2 GB from each other.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def link(objects: Iterable[bytes], *exports: str) -> Any:
