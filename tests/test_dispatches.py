@@ -165,3 +165,13 @@ def test_a_norm_before_products_with_one_vector_costs_no_launch(gpu):
 
     arrays = normal(1, 200), normal(200), normal(90, 200), normal(90, 200, seed=1)
     assert len(check(model_of(function, *arrays), gpu, arrays).program.launches) == 1
+
+
+@pytest.mark.parametrize("op", ["Tanh", "Neg"])
+def test_a_long_elementwise_chain_needs_no_deep_stack(where, op):
+    def chain(b, x):
+        for _ in range(200):
+            x = b.node(op, b.Abs(x))
+        return x
+
+    _checked(where, chain, normal(8))

@@ -96,11 +96,25 @@ class Evaluator:
         self.lane, self.builder, self.target = lane, lane.builder, lane.target
         self._results: dict[tuple[Scalar, tuple[Index, ...]], Value] = {}
 
-    def __call__(self, node: Scalar, point: Point) -> Value:
-        key = node, tuple(value for symbol, value in point.values.items() if symbol in node.symbols)
-        if key not in self._results:
-            self._results[key] = self._emit(node, point)
-        return self._results[key]
+    def __call__(self, root: Scalar, point: Point) -> Value:
+        """Without recursion through operations, since expanded functions make chains of thousands."""
+        values: dict[Scalar, Value] = {}
+        stack = [root]
+        while stack:
+            if (node := stack[-1]) not in values:
+                key = node, tuple(value for symbol, value in point.values.items() if symbol in node.symbols)
+                if key in self._results:
+                    values[node] = self._results[key]
+                elif not isinstance(node, scalar.Apply):
+                    values[node] = self._results[key] = self._emit(node, point)
+                elif missing := [operand for operand in reversed(node.operands) if operand not in values]:
+                    stack += missing
+                    continue
+                else:
+                    operands = map(values.__getitem__, node.operands)
+                    values[node] = self._results[key] = self.builder.compute(node.operation, node.dtype, *operands)
+            stack.pop()
+        return values[root]
 
     def forget(self, *written: Fragment | Buffer) -> None:
         """Drop what was computed from their old values. Operands come before their users."""
@@ -127,10 +141,6 @@ class Evaluator:
                 return result
             case scalar.Within():
                 return self._test(node.bounds, point)
-            case scalar.Apply():
-                return self.builder.compute(
-                    node.operation, node.dtype, *(self(operand, point) for operand in node.operands)
-                )
             case scalar.Check():
                 return self._check(node, point)
             case scalar.Load():

@@ -187,6 +187,9 @@ class Apply(Scalar):
     dtype: DType
     operands: tuple[Scalar, ...]
 
+    def __post_init__(self) -> None:
+        _ = self.symbols, self.depth  # now, from the operands' own: left until asked for, a long chain would recurse
+
     @property
     def children(self) -> tuple[Scalar, ...]:
         return self.operands
@@ -386,29 +389,29 @@ def rewrite(root: Scalar, rule: Transform) -> Scalar:
     return results[root]
 
 
+def _rebuild(root: Scalar, settled: Callable[[Scalar], Scalar | None], values: Substitution) -> Scalar:
+    """From the nodes that are settled upwards. Without recursion, as a chain of ops may be long."""
+    results: dict[Scalar, Scalar] = {}
+    stack = [(root, False)]
+    while stack:
+        node, has_children = stack.pop()
+        if has_children:
+            results[node] = node.rebuild(results.__getitem__, values)
+        elif node not in results:
+            if (result := settled(node)) is None:
+                stack += (node, True), *((child, False) for child in node.children)
+            else:
+                results[node] = result
+    return results[root]
+
+
 def replace(root: Scalar, replacements: dict[Scalar, Scalar]) -> Scalar:
     """Swap whole nodes, outermost first."""
-    if not replacements:
-        return root
-    results = dict(replacements)
-
-    def visit(node: Scalar) -> Scalar:
-        if node not in results:
-            results[node] = node.rebuild(visit, {})
-        return results[node]
-
-    return visit(root)
+    return _rebuild(root, replacements.get, {}) if replacements else root
 
 
 def substitute(root: Scalar, values: Substitution) -> Scalar:
-    results: dict[Scalar, Scalar] = {}
-
-    def visit(node: Scalar) -> Scalar:
-        if node not in results:
-            results[node] = node if node.symbols.isdisjoint(values) else node.rebuild(visit, values)
-        return results[node]
-
-    return visit(root)
+    return _rebuild(root, lambda node: node if node.symbols.isdisjoint(values) else None, values)
 
 
 def with_lookups(root: Scalar, lookups: tuple[tuple[Symbol, Scalar], ...]) -> Scalar:
