@@ -1,4 +1,4 @@
-"""Hardware as data. The passes read these records and never ask which chip they describe."""
+"""What the passes may know of a chip."""
 
 from __future__ import annotations
 
@@ -77,66 +77,3 @@ class Target:
 
     def matrix_for(self, dtype: DType) -> MatrixInstruction | None:
         return self.matrix if self.matrix and dtype in self.matrix.operand_types else None
-
-
-SM_90A = Target(
-    name="sm_90a",
-    triple="nvptx64-nvidia-cuda",
-    processor="sm_90a",
-    features="+ptx80",
-    lanes=32,
-    vector_bytes=16,
-    registers=65536,
-    staging_bytes=232448,
-    units=132,
-    products_per_cycle=128,
-    cache_bytes_per_cycle=44,
-    memory_bytes_per_cycle=2027,
-    launch_cycles=2500,
-    hertz=1.48e9,
-    matrix=MatrixInstruction(
-        name="wgmma",
-        operand_types=(DType.BFLOAT16, DType.FLOAT16),
-        subgroups=4,
-        rows=64,
-        column_step=8,
-        most_columns=256,
-        depth=16,
-        products_per_cycle=2048,
-        row_digits=(Digit(Level.SUBGROUP, 4), Digit(Level.REGISTER, 2), Digit(Level.LANE, 8, 4)),
-        column_digits=(Digit(Level.LANE, 4), Digit(Level.ELEMENT, 2)),
-    ),
-    copy_engine=CopyEngine(
-        alignment_bytes=16,
-        most_axes=5,
-        longest_side=256,
-        largest_step=8,
-        corner_bits=(16, 8, 5),
-    ),
-)
-
-
-def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: int, masks: bool) -> Target:
-    return Target(
-        name=name,
-        triple=triple,
-        processor=processor,
-        features="",
-        lanes=1,
-        vector_bytes=vector_bytes,
-        registers=registers,
-        staging_bytes=384 << 10,
-        units=1,
-        products_per_cycle=vector_bytes // 2,
-        cache_bytes_per_cycle=16,
-        memory_bytes_per_cycle=12,
-        launch_cycles=3000,
-        hertz=3.5e9,
-        has_masked_vectors=masks,
-    )
-
-
-AVX512 = _cpu("cpu-avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32, masks=True)
-AVX2 = _cpu("cpu-avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16, masks=True)
-NEON = _cpu("cpu-neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, masks=False)
-TARGETS = {target.name: target for target in (AVX512, AVX2, NEON, SM_90A)}
