@@ -25,6 +25,7 @@ _ROUGH = {
     "rough_reciprocal": "call float @llvm.nvvm.rcp.approx.ftz.f({})",
     "rough_tanh": 'call float asm "tanh.approx.f32 $0, $1;", "=f,f"({})',
 }
+_OPERAND_TYPES = {DType.BFLOAT16: "bf16", DType.FLOAT16: "f16"}
 _PACKED = "add", "subtract", "multiply", "maximum", "minimum"
 
 # Operands are $0, $1 and so on, and attributes are in braces.
@@ -45,6 +46,8 @@ _PTX = {
         "{{ .reg .pred p; W${{:uid}}: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra W${{:uid}}; }}"
     ),
     "async_fence": "fence.proxy.async.shared::cta;",
+    "async_commit": "cp.async.commit_group;",
+    "async_wait": "cp.async.wait_group {pending};",
     "prefetch": "cp.async.bulk.prefetch.L2.global [$0], $1;",
     "prefetch_map": "prefetch.tensormap [$0];",
     "bulk_store_wait": "cp.async.bulk.wait_group.read {pending};",
@@ -276,6 +279,19 @@ class NvidiaEmitter(Emitter):
                 self._assembly(f"{copy} cp.async.bulk.commit_group;", operands)
             case "mma" | "mma_from_registers":
                 self._mma(intrinsic, operands)
+            case "async_copy":
+                size, (destination, source, is_inside) = attributes["size"], operands
+                taken = self.select(is_inside, Operand("i32", str(size)), Operand("i32", "0"))  # the rest is zeros
+                text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+                self._assembly(text, [destination, source, taken])
+            case "load_blocks":
+                mnemonic = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * attributes['transposed']}.shared.b16"
+                self._updating(intrinsic.results, f"{mnemonic} {_placeholders(0, 4)}, [$4];", operands, reads=False)
+            case "lane_mma":
+                kind = _OPERAND_TYPES[attributes["dtype"]]
+                sums, left, right = _placeholders(0, 4), _placeholders(8, 4), _placeholders(12, 2)
+                text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {sums}, {left}, {right}, {sums};"
+                self._updating(intrinsic.results, text, [self.convert("bitcast", x, "i32", 1) for x in operands])
             case name:
                 self._updating(intrinsic.results, _PTX[name].format(**attributes), operands)
 
@@ -324,7 +340,7 @@ class NvidiaEmitter(Emitter):
             for low, high in zip(operands[len(held) :], high_words, strict=True)
         ]
         count, accumulates = sum(result.width for result in intrinsic.results), attributes["accumulates"]
-        kind, first = "bf16" if attributes["dtype"] is DType.BFLOAT16 else "f16", count * (1 + accumulates)
+        kind, first = _OPERAND_TYPES[attributes["dtype"]], count * (1 + accumulates)
         mnemonic = f"wgmma.mma_async.sync.aligned.m64n{attributes['columns']}k16.f32.{kind}.{kind}"
         sides = f"{_placeholders(first, len(held)) if held else f'${first}'}, ${first + len(operands) - 1}"
         flags = ", ".join(str(int(flag)) for flag in (accumulates, 1, 1, *attributes["transposed"]))

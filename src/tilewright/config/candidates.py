@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright.config.contraction import ContractionSchedule, smallest_stride
+from tilewright.config.contraction import ContractionSchedule, smallest_stride, staging_limit
 from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.staged import LINE_BYTES
 from tilewright.dispatch.ir import Contraction, Dispatch
 from tilewright.dispatch.packing import register_tile
 from tilewright.dispatch.splitting import peel_borders, split_reduction
+from tilewright.indexing.layout import Level
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction, Target
@@ -26,6 +27,20 @@ _COMBINING_BYTES = 6 << 10  # left free, so that the kernel that combines a spli
 _STAGING_PREFERENCES = (4, 2, 4), (4, 2, 2), (3, 2, 2), (3, 1, 2), (3, 0, 2), (3, 0, 1), (2, 0, 1)
 _TEAM_COLUMNS = 16, 32, 48, 64, 96, 128, 144, 160, 192, 224, 256
 _TEAM_GRIDS = (1, 1), (2, 1), (3, 1), (1, 2), (1, 3)
+_MOST_STAGES_IN_LOCKSTEP = 4
+_LOCKSTEP_TILES: tuple[tuple[Pair, Pair], ...] = (
+    ((128, 256), (64, 64)),
+    ((256, 128), (64, 64)),
+    ((128, 128), (64, 64)),
+    ((128, 128), (64, 32)),
+    ((128, 64), (64, 32)),
+    ((64, 128), (32, 64)),
+    ((128, 32), (32, 32)),
+    ((32, 128), (32, 32)),
+    ((64, 64), (32, 32)),
+    ((16, 64), (16, 16)),
+    ((32, 32), (16, 16)),
+)
 _FMA_TILES: tuple[tuple[Pair, Pair], ...] = (
     ((128, 128), (32, 64)),
     ((128, 64), (32, 32)),
@@ -48,12 +63,11 @@ def candidates(dispatch: Dispatch, target: Target, is_split: bool) -> Iterator[C
             return split_reduction(dispatch, [(parts[0], 2)])[0]
         return None if parts[1:] else dispatch
 
+    staged = _in_lockstep if target.works_in_lockstep else _with_staging
     for config in _cpu_tilings(contraction, target) if target.is_cpu else _gpu_tilings(contraction, target):
         if (part := covered(config.patch)) and part.contraction:
             schedule = ContractionSchedule(part, target, config)
-            yield from (
-                x for x in ([schedule] if target.is_cpu else _with_staging(schedule)) if not contraction_problem(x)
-            )
+            yield from (x for x in ([schedule] if target.is_cpu else staged(schedule)) if not contraction_problem(x))
 
 
 def _useful(tiles: list[int], run: Run) -> list[int]:
@@ -85,20 +99,22 @@ def _matrix_tiles(contraction: Contraction, matrix: MatrixInstruction, line: int
 def _gpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringConfig]:
     line = LINE_BYTES // contraction.left.dtype.bytes
     if matrix := target.matrix_for(contraction.left.dtype):
-        tiles, thread = list(_matrix_tiles(contraction, matrix, line)), (1, 2)
+        tiles = list(_LOCKSTEP_TILES if matrix.operands else _matrix_tiles(contraction, matrix, line))
+        thread = 1, math.prod(digit.radix for digit in matrix.column_digits if digit.level is Level.ELEMENT)
     else:
         along_columns, along_depth = (
             smallest_stride(contraction.right, x) for x in (contraction.columns, contraction.depth)
         )
         tiles, thread = list(_FMA_TILES), (1, target.float_vector if along_columns < along_depth else 1)
     for workgroup, subgroup in tiles:
+        steps = (line // 4, line // 2, line) if target.works_in_lockstep else _steps(contraction, workgroup, line)
         tilings = [
             LoweringConfig(workgroup, step, subgroup, thread, padding)
-            for step in _steps(contraction, workgroup, line)
+            for step in steps
             for padding in _paddings(contraction, step, line)
         ]
         yield from tilings
-        if matrix:
+        if matrix and target.copy_engine:
             yield from (dataclasses.replace(x, occupancy=2) for x in tilings if math.prod(workgroup) <= 128 * 128)
             yield from dict.fromkeys(itertools.chain(*(_with_patches(x, contraction, line) for x in tilings)))
 
@@ -190,3 +206,17 @@ def _with_staging(schedule: ContractionSchedule) -> Iterator[ContractionSchedule
             if schedule.matrix and math.prod(schedule.config.workgroup) >= 128 * 96:
                 yield changed(**fields, cluster=2)
             return
+
+
+def _in_lockstep(schedule: ContractionSchedule) -> Iterator[ContractionSchedule]:
+    """For each occupancy, the stages that fit. Copies that pass through registers have no use for more than two."""
+    config, target = schedule.config, schedule.target
+    is_asynchronous = any(operand.is_copied_asynchronously(target) for operand in schedule.operands)
+    has_narrow_stores = bool(schedule.matrix) and config.thread[1] < target.float_vector
+    unit = dataclasses.replace(schedule, config=dataclasses.replace(config, store_stages=int(has_narrow_stores)))
+    for occupancy in (1, 2, 4):
+        config = dataclasses.replace(unit.config, occupancy=occupancy)
+        stages = (staging_limit(target, config) - unit.store_stage_bytes) // unit.stage_bytes
+        if stages >= 2:
+            stages = min(stages, _MOST_STAGES_IN_LOCKSTEP if is_asynchronous else 2)
+            yield dataclasses.replace(schedule, config=dataclasses.replace(config, stages=stages))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.config.lowering import LoweringConfig
+from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.staged import (
     STAGING_ALIGNMENT,
     Staged,
     stage_across_depth,
     stage_along_depth,
+    stage_by_lanes,
     stage_like_results,
     stage_result_piece,
     stage_vector,
 )
+from tilewright.config.swizzles import best_shuffle, shuffled
 from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -84,7 +87,11 @@ class ContractionSchedule:
             return self.matrix.accumulator_layout(config.grid, config.subgroup)
         if self.target.is_cpu:
             return Layout.blocked(config.subgroup, (1, 1), (1, 1), config.thread)
-        return Layout.blocked(config.workgroup, config.grid, FMA_LANES, config.thread)
+        return Layout.blocked(config.workgroup, config.grid, self.fma_lanes, config.thread)
+
+    @property
+    def fma_lanes(self) -> Pair:
+        return self.target.lanes // FMA_LANES[1], FMA_LANES[1]
 
     @property
     def consumer_subgroups(self) -> int:
@@ -107,10 +114,21 @@ class ContractionSchedule:
             if axis == 1:
                 return Staged(value, runs, 0, PanelLayout(tile[1], tile[0], self.config.subgroup[1]), None)
             return Staged(value, runs, minor, PanelLayout(tile[1 - minor], tile[minor], tile[minor]), None)
+        if self.target.works_in_lockstep:
+            return self._shuffled(axis, stage_by_lanes(value, runs, tile, minor))
         engine, shares = self.target.copy_engine, self.config.cluster if axis == 1 else 1
         if minor == 1:
             return stage_along_depth(engine, value, runs, tile, shares)
         return stage_across_depth(engine, value, runs, tile, shares, self.config.grid[axis])
+
+    def _shuffled(self, side: int, operand: Staged) -> Staged:
+        if self.config.shuffles:
+            widths = self.config.shuffles[side]
+        elif self.matrix:
+            widths = best_shuffle(self.target, side, operand.value.dtype, operand.layout, operand.minor_axis)
+        else:
+            return operand
+        return dataclasses.replace(operand, layout=shuffled(operand.layout, widths))
 
     @cached_property
     def epilogue_loads(self) -> list[Load]:
@@ -157,7 +175,7 @@ class ContractionSchedule:
         results = self.store_stage_bytes * config.store_stages
         epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
         epilogue += sum(vector.bytes for vector in self.epilogue_vectors) * config.vector_stages
-        return operands + epilogue + results + BARRIER_BYTES
+        return operands + epilogue + results + (0 if self.target.works_in_lockstep else BARRIER_BYTES)
 
     def is_read_in_place(self, operand: Staged) -> bool:
         """A CPU reads an operand where it lies if the register tile's accesses would be contiguous and unmasked."""

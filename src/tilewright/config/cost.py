@@ -2,7 +2,7 @@
 
 On a GPU a step takes as long as its busiest resource: the matrix unit, the bandwidth of staged memory, or the copy
 engine, which pays by the row and by the box. Tiles add their epilogues, waves round the tiles up, and the whole
-cannot beat the memory's bandwidth.
+cannot beat the memory's bandwidth. In lockstep the lanes' own copies take the engine's place.
 """
 
 from __future__ import annotations
@@ -65,6 +65,8 @@ class Weights:
 
 
 WEIGHTS = Weights()
+# In lockstep, in cycles. These are estimates, and no fit.
+_LATENCY, _BARRIER, _ASYNCHRONOUS_ACCESS, _ACCESS, _MASK = 800, 150, 2, 4, 1
 
 
 def _busiest(sharpness: float, *cycles: float) -> float:
@@ -135,7 +137,8 @@ class Estimate:
         self.taps = schedule.taps_per_halo
         self.steps = -(-self.depth // (self.config.reduction * self.taps))
         self.traffic = sum(value(buffer.size) * buffer.dtype.bytes for buffer in dispatch.parameters)
-        if self.target.is_cpu:
+        self.border_share, self.borders = 0.0, 0
+        if not self.target.copy_engine:
             return
         self.copies = [_Copy.of(operand, sizes) for operand in schedule.operands]
         self.staged_bytes = schedule.operands[0].bytes / self.taps + schedule.operands[1].bytes * self.products
@@ -168,6 +171,10 @@ class Estimate:
         combining = (
             partial_bytes and weights.combine + weights.combine_share * splits + weights.partial_byte * partial_bytes
         )
+        if target.works_in_lockstep:
+            total = _busiest(weights.memory_sharpness, self._lockstep_tiles(tiles, steps), moving * weights.memory)
+            launches = target.launch_cycles * (2 if partial_bytes else 1)
+            return total + launches + 2 * partial_bytes / target.memory_bytes_per_cycle
         total = self._gpu_tiles(tiles, steps * self.taps, moving * weights.memory, weights)
         return total * (1 + 3 * self.border_share) + combining * (1 + self.borders) + weights.start * self.borders
 
@@ -180,6 +187,28 @@ class Estimate:
             exposed = 0.3 if self.schedule.is_read_in_place(operand) else 1  # packing cannot hide behind arithmetic
             step += exposed * count * depth * 4 / target.cache_bytes_per_cycle
         return steps * step + 200
+
+    def _lockstep_tiles(self, tiles: int, steps: int) -> float:
+        schedule, config, target, matrix = self.schedule, self.config, self.target, self.schedule.matrix
+        results = self.products * math.prod(config.workgroup)
+        arithmetic = results * config.reduction / (matrix or target).products_per_cycle
+        arithmetic *= 1 if matrix else 1 + 6 / config.subgroup[0] + 6 / config.subgroup[1]
+        staging = copying = fetching = 0.0
+        sides = zip(schedule.operands, (1, self.products), config.grid[::-1], strict=True)
+        for operand, count, readers in sides:
+            size, loads = count * operand.layout.size * operand.value.dtype.bytes, scalar.loads(operand.value)
+            is_gathered = matrix and not matrix.loads_blocks and operand.minor_axis == 0
+            staging += size * (1 + readers * (4 if is_gathered else 1)) / LINE_BYTES
+            each = _ASYNCHRONOUS_ACCESS if operand.is_copied_asynchronously(target) else _ACCESS
+            accesses = size / operand.access_bytes / target.lanes
+            copying += accesses * sum(each + _MASK * len(load.map.bounds) for load in loads)
+            is_in_half_lines = operand.layout.panel_width * operand.value.dtype.bytes < LINE_BYTES // 2
+            fetching += size * (1 + is_in_half_lines) / target.cache_bytes_per_cycle
+        waves = -(-tiles // target.units)
+        together = min(waves, config.occupancy)  # they hide each other's waits
+        busy = _busiest(4, arithmetic + copying, staging, fetching) + _BARRIER / together
+        step = max(busy, _LATENCY / (config.stages - 1) / together)
+        return waves * (steps * step + (2 * _LATENCY + results / 16) / together)
 
     def _gpu_tiles(self, tiles: int, steps: int, moving: float, weights: Weights) -> float:
         config, target = self.config, self.target

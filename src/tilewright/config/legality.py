@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tilewright.config.contraction import FMA_LANES, PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
 from tilewright.config.registers import plan_registers
+from tilewright.config.swizzles import shuffle_problem
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction
 
 _DEPTH_BYTES = 32  # of one matrix instruction
+_MOST_IN_LOCKSTEP = 8  # subgroups
 
 
 def contraction_problem(schedule: ContractionSchedule) -> str | None:
@@ -38,13 +40,18 @@ def _gpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
     config, consumers = schedule.config, schedule.consumer_subgroups
     if (depth_bytes := config.reduction * schedule.contraction.left.dtype.bytes) % _DEPTH_BYTES:
         yield f"a reduction step of {depth_bytes} bytes must be a multiple of {_DEPTH_BYTES}"
-    if consumers % PRODUCER_SUBGROUPS or consumers > 3 * PRODUCER_SUBGROUPS:
+    if schedule.target.works_in_lockstep:
+        yield from _lockstep_problems(schedule)
+    elif config.shuffles:
+        yield "the copy engine and the matrix instruction fix the swizzles"
+    elif consumers % PRODUCER_SUBGROUPS or consumers > 3 * PRODUCER_SUBGROUPS:
         yield f"there are {consumers} consumer subgroups; use 4, 8 or 12"
     if schedule.matrix:
         yield from _matrix_problems(schedule, schedule.matrix)
-    elif any(map(int.__mod__, config.lanes, FMA_LANES)) or config.store_stages or config.epilogue_stages:
-        yield f"without a matrix instruction, lanes form a grid of {FMA_LANES} and store directly"
-    if problem := plan_registers(schedule).problem(config.subgroup[1] if schedule.matrix else 0):
+    elif any(map(int.__mod__, config.lanes, schedule.fma_lanes)) or config.store_stages or config.epilogue_stages:
+        yield f"without a matrix instruction, lanes form a grid of {schedule.fma_lanes} and store directly"
+    instruction_columns = min(config.subgroup[1], schedule.matrix.most_columns) if schedule.matrix else 0
+    if problem := plan_registers(schedule).problem(instruction_columns):
         yield problem
     if config.stages < 2:
         yield "a slot is released only once the next is in use, so there must be at least 2 stages"
@@ -55,8 +62,25 @@ def _gpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
         yield from _patch_problems(schedule)
 
 
+def _lockstep_problems(schedule: ContractionSchedule) -> Iterator[str]:
+    config = schedule.config
+    if schedule.consumer_subgroups > _MOST_IN_LOCKSTEP:
+        yield f"there are {schedule.consumer_subgroups} subgroups; use at most {_MOST_IN_LOCKSTEP}"
+    if config.epilogue_stages or config.vector_stages:
+        yield "without a copy engine, the epilogue reads global memory"
+    for operand, widths in zip(schedule.operands, config.shuffles or (), strict=False):
+        if problem := shuffle_problem(
+            operand.layout, widths, schedule.target.vector_bytes // operand.value.dtype.bytes
+        ):
+            yield problem
+
+
 def _matrix_problems(schedule: ContractionSchedule, matrix: MatrixInstruction) -> Iterator[str]:
     (rows, columns), right = schedule.config.subgroup, schedule.operands[1]
+    if matrix.operands:
+        if rows % matrix.rows or columns % 16 or schedule.config.reduction % matrix.depth:
+            yield f"{matrix.name} takes rows in {matrix.rows}s, columns in 16s and depth in {matrix.depth}s"
+        return
     if rows % matrix.rows or columns % 16 or columns > matrix.most_columns:
         yield f"{matrix.name} takes rows in {matrix.rows}s, and up to {matrix.most_columns} columns in 16s"
     takes_whole_panels = right.minor_axis == 0 and (schedule.config.grid[1] > 1 or right.halo)

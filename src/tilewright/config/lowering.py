@@ -21,6 +21,7 @@ class LoweringConfig:
     patch: Pair | None = None  # a convolution's pixels are tiled in such rectangles, staged once for all taps
     jam: Pair = (1, 1)  # results and taps along a window that a lane takes at once, where there is no contraction
     jam_height: int = 1  # such runs of results that it takes, one below the other
+    shuffles: tuple[Pair, Pair] | None = None  # each operand's xor_shuffle<row_width, access_width>, or the best
     stages: int = 1  # slots in the ring of operand tiles; in a sweep, the steps whose loads are in flight together
     halo_stages: int = 0  # slots for a patch of results' pixels, which stays while each tap's weights pass by
     epilogue_stages: int = 0  # slots for tiles that the epilogue reads; with none, it reads global memory

@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.graph import scalar
+from tilewright.indexing.layout import Level
 from tilewright.targets import Target
 
 _GRAIN, _MOST = 8, 248
@@ -43,9 +45,32 @@ def plan_registers(schedule: ContractionSchedule) -> RegisterPlan:
         * (1 + len(schedule.contraction.twins))
         // (schedule.consumer_subgroups * target.lanes)
     )
+    if target.works_in_lockstep:
+        lanes = schedule.consumer_subgroups * target.lanes
+        each = min(target.lane_registers, target.registers // config.occupancy // lanes // _GRAIN * _GRAIN)
+        return RegisterPlan(accumulators, max(working, _for_a_step(schedule, lanes)), each, each, each)
     return share_registers(
         target, schedule.consumer_subgroups, config.occupancy, accumulators, working, schedule.has_lane_copies
     )
+
+
+def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
+    """In lockstep, a lane holds operands of the products, and the addresses, masks and values of its copies."""
+    (rows, columns), operands = schedule.config.subgroup, schedule.operands + schedule.twin_operands
+    if matrix := schedule.matrix:
+        sides = zip((rows, columns * len(operands[1:])), matrix.operands, strict=True)
+        held = (
+            sum(count // x.shape[0] * x.count(Level.REGISTER) * x.count(Level.ELEMENT) for count, x in sides) * 3 // 4
+        )
+    else:
+        held = 4 * (rows // schedule.fma_lanes[0] + columns // schedule.fma_lanes[1])
+    for operand in operands:
+        loads = scalar.loads(operand.value)
+        accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
+        words = sum(-(-operand.access_bytes // operand.value.dtype.bytes * x.dtype.bytes // 4) for x in loads)
+        for_places = sum(2 + len(load.map.bounds) for load in loads)
+        held += accesses * (for_places + (0 if operand.is_copied_asynchronously(schedule.target) else words))
+    return _WORKING + held
 
 
 def share_registers(

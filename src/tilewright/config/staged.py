@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,12 +12,13 @@ from tilewright.buffers import TensorMap
 from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
 from tilewright.config.lowering import Pair
 from tilewright.dispatch.ir import Result, buffer_of
+from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ceil_divide, variable
-from tilewright.indexing.layout import PanelLayout, Swizzle
+from tilewright.indexing.expression import ONE, ceil_divide, variable
+from tilewright.indexing.layout import PanelLayout, Swizzle, element_of
 from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import IndexMap
-from tilewright.targets import CopyEngine
+from tilewright.targets import CopyEngine, Target
 
 STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
 LINE_BYTES = 128  # all banks once, and a line of the cache
@@ -62,8 +65,47 @@ class Staged:
         return maps
 
     @property
+    def access_bytes(self) -> int:
+        """How much of the value a lane can fetch with one load of each source."""
+        return (
+            access_width(self.value, self.runs[1 - self.minor_axis], self.runs[self.minor_axis])
+            * self.value.dtype.bytes
+        )
+
+    def is_copied_asynchronously(self, target: Target) -> bool:
+        copy, load = target.async_copy, self.value
+        if not copy or not isinstance(load, Load) or load.lookups or self.access_bytes < copy.least_bytes:
+            return False
+        return not copy.reach_bytes or (buffer_of(load).size * load.dtype.bytes).is_below(copy.reach_bytes)
+
+    @property
     def bytes(self) -> int:
         return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+
+
+@functools.lru_cache(maxsize=1024)
+def access_width(value: Scalar, major: Run, minor: Run) -> int:
+    """The most neighbours along `minor` that are contiguous and aligned in every source, and share their masks."""
+
+    def is_whole(width: int) -> bool:
+        element = element_of(width)
+        position = variable("vector", ceil_divide(minor.extent, width)) * width + element
+        values = major.values(variable("major", major.extent)) | minor.values(position)
+        bounds = list(minor.bounds(position))
+        for load in scalar.loads(scalar.substitute(value, values)):
+            offset = load.map.indices[0]
+            if element in load.symbols and (offset.stride(element) is not ONE or (offset - element).alignment % width):
+                return False
+            bounds += load.map.bounds
+        starts = ((x.position - element, x.extent) for x in bounds if element in x.position.symbols)
+        return all(
+            element not in at.symbols and math.gcd(at.alignment, end.alignment) % width == 0 for at, end in starts
+        )
+
+    width = _ACCESS_BYTES // value.dtype.bytes
+    while width > 1 and not is_whole(width):
+        width //= 2
+    return width
 
 
 def _stage(
@@ -112,12 +154,19 @@ def stage_across_depth(
     return _stage(engine, value, runs, 0, sides, grain=_ACCESS_BYTES // value.dtype.bytes)
 
 
+def stage_by_lanes(value: Scalar, runs: tuple[Run, Run], tile: Pair, minor: int) -> Staged:
+    """An operand in the widest panels that it fills."""
+    panel = math.gcd(tile[minor], _panel_widths(value)[0])
+    sides = Side(runs[1 - minor], tile[1 - minor], tile[1 - minor]), Side(runs[minor], panel, tile[minor])
+    return _stage(None, value, runs, minor, sides)
+
+
 def stage_like_results(
     engine: CopyEngine | None, load: Load, runs: tuple[Run, Run], tile: Pair, team_columns: int
 ) -> Staged | None:
     """A tile over the rows and columns, if each team's columns can be cut into panels."""
     panel = next((width for width in _panel_widths(load) if team_columns % width == 0), None)
-    if engine is None or panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
+    if panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
         return None
     return _stage(engine, load, runs, 1, (Side(runs[0], tile[0], tile[0]), Side(runs[1], panel, tile[1])))
 

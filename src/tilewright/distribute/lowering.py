@@ -13,10 +13,11 @@ from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.combining import emit_combine, emit_fold
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.head_start import lane_loads, may_start_early, prefetch, with_early_copies
+from tilewright.distribute.lane_matrix import emit_lane_mma
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
-from tilewright.distribute.stores import emit_staged_store, emit_stores
-from tilewright.distribute.synchronization import Synchronizer, needs_one_lane
+from tilewright.distribute.stores import emit_copy, emit_staged_store, emit_stores
+from tilewright.distribute.synchronization import Lockstep, Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane, early_loads
 from tilewright.graph.scalar import Load
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
@@ -40,7 +41,8 @@ def index_reach(workgroup: Workgroup) -> list[Index]:
 
 def distribute(workgroup: Workgroup, target: Target, fixed: Collection[Buffer] = ()) -> Kernel:
     """No kernel of the program writes the `fixed` buffers."""
-    return _Distributor(workgroup if target.is_cpu else with_early_copies(workgroup, fixed), target, fixed).kernel()
+    workgroup = with_early_copies(workgroup, fixed) if target.has_dependent_launch else workgroup
+    return _Distributor(workgroup, target, fixed).kernel()
 
 
 def _is_global_store(statement: tile.Statement | None, layout: Layout | None = None) -> bool:
@@ -72,7 +74,9 @@ class _Distributor:
         self.workgroup, self.target, self.fixed, self.builder = workgroup, target, fixed, Builder()
         self.subgroup = variable("subgroup", sum(role.subgroups for role in workgroup.roles))
         self.lane_number = variable("lane", target.lanes)
-        self.synchronizer = Synchronizer(self.builder, workgroup, self.lane_number, target.lanes)
+        self.synchronizer = (Lockstep if target.works_in_lockstep else Synchronizer)(
+            self.builder, workgroup, self.lane_number, target.lanes
+        )
         self.placement: dict[Buffer, int] = {}
         self.staged_bytes = 0
         for buffer in (*workgroup.staged, self.synchronizer.barriers):
@@ -92,7 +96,7 @@ class _Distributor:
         statements = [statement for role in workgroup.roles for statement in tile.statements(role.body)]
         # The launch plan takes two writers of a buffer to be independent, but an update is not.
         self.updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
-        if not self.target.is_cpu:
+        if self.target.has_dependent_launch:
             # Everything before the wait overlaps the kernel before this one.
             copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
             maps = dict.fromkeys(x.tensor_map for x in copies if isinstance(x, tile.BulkLoad | tile.Box))
@@ -102,11 +106,11 @@ class _Distributor:
                 for tensor_map in maps:
                     builder.call("prefetch_map", tensor_map)
                 prefetch(builder, workgroup, read, self.target)
-            self.synchronizer.set_up(self.subgroup)
+        self.synchronizer.set_up(self.subgroup)
         alike = [list(roles) for _, roles in itertools.groupby(workgroup.roles, lambda role: role.registers)]
         self._branches(alike, 0, self._alike_roles)
         self.synchronizer.finish()
-        if not self.target.is_cpu:  # whoever waits for this kernel has then waited for all before it
+        if self.target.has_dependent_launch:  # whoever waits for this kernel has then waited for all before it
             with builder.when(Bound(workgroup.number, ONE)):
                 builder.call("await_dependencies")
 
@@ -157,12 +161,13 @@ class _Distributor:
         self.lane = Lane(builder, self.target, member % role.subgroups, self.lane_number % self.target.lanes)
         self.products = Products(self.lane)
         in_one_lane = functools.partial(builder.in_one_lane, Bound(member, ONE))
-        self.in_one_lane = contextlib.nullcontext if needs_one_lane(role) else in_one_lane
-        if not self.target.is_cpu and not may_start_early(role, self.fixed):
+        is_one_lane = bool(self.target.copy_engine) and needs_one_lane(role)
+        self.in_one_lane = contextlib.nullcontext if is_one_lane else in_one_lane
+        if self.target.has_dependent_launch and not may_start_early(role, self.fixed):
             with builder.when(Bound(ZERO if self.updates else thread.IS_INDEPENDENT, ONE)):
                 builder.call("await_dependencies")
             builder.call("start_dependents")  # only now, as the next kernel may not wait at all
-        with in_one_lane() if needs_one_lane(role) else contextlib.nullcontext():
+        with in_one_lane() if is_one_lane else contextlib.nullcontext():
             self._block(role.body)
         self.products.await_all()
         if any(isinstance(statement, tile.StagedStore) and statement.box for statement in tile.statements(role.body)):
@@ -203,6 +208,8 @@ class _Distributor:
                 case tile.Combine():
                     emit_combine(self.lane, statement, self.subgroup.extent, self._place)
                     shared.forget(*statement.fragments, *statement.running)
+                case tile.Mma() if self.target.matrix and self.target.matrix.operands:
+                    emit_lane_mma(self.lane, statement)
                 case tile.Mma():
                     emit_mma(self.lane, statement, self.placement)
                     if not runs_on:
@@ -218,6 +225,8 @@ class _Distributor:
                     self.builder.call("subgroup_barrier")  # its last contents have been read
                     emit_stores(Evaluator(self.lane), [statement.store])
                     self.builder.call("subgroup_barrier")
+                case tile.Copy():
+                    emit_copy(self.lane, statement.store)
                 case tile.BulkLoad():
                     self._bulk_load(statement)
                 case tile.StagedStore():

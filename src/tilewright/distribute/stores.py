@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Sequence
 
-from tilewright.dispatch.ir import read
+from tilewright.dispatch.ir import buffer_of, read
 from tilewright.distribute.functions import expand_functions
 from tilewright.distribute.vectors import Evaluator, Lane, Point
+from tilewright.graph.scalar import Load
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.layout import Layout, Level, element_of
+from tilewright.indexing.maps import open_bounds
 from tilewright.thread.ir import Address
 from tilewright.tile.ir import StagedStore, Store
 
@@ -27,6 +29,26 @@ def emit_stores(evaluate: Evaluator, stores: Sequence[Store]) -> None:
                 for piece in evaluate.looked_up(lookups, point):
                     part = lane.builder.extract(result, piece.start, piece.width)
                     evaluate.store(store.buffer, store.offset, store.bounds, part, piece, store.combiner)
+
+
+def emit_copy(lane: Lane, store: Store) -> None:
+    """Any vector that cannot be shown to suit the asynchronous copy goes through registers."""
+    builder, evaluate, load, copy = lane.builder, Evaluator(lane), store.value, lane.target.async_copy
+    assert copy
+    assert isinstance(load, Load)
+    for point in lane.points(store.layout):
+        width = evaluate.access_width(buffer_of(load), load.map.indices[0], load.map.bounds, point)
+        if (size := width * load.dtype.bytes) < copy.least_bytes:
+            evaluate.store(store.buffer, store.offset, store.bounds, evaluate(load, point), point)
+            continue
+        for piece in point.pieces(width):
+            values = piece.narrowed(0, 1).values
+            destination = store.offset.substitute(values) - (lane.lane * width if copy.is_linear else 0)
+            source = Address(buffer_of(load), load.map.indices[0].substitute(values))
+            with builder.when(*(bound.substitute(values) for bound in store.bounds)):
+                is_inside = builder.test(*open_bounds(bound.substitute(values) for bound in load.map.bounds))
+                name = "linear_copy" if copy.is_linear else "async_copy"
+                builder.call(name, Address(store.buffer, destination), source, is_inside, size=size)
 
 
 def emit_staged_store(lane: Lane, staged: StagedStore) -> None:

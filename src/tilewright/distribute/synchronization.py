@@ -4,7 +4,8 @@ Each slot has two barriers. The producer waits for `empty`, writes, and complete
 read, and arrive at `empty`. Both sides count the slots that they have passed, and the parity of the lap tells a
 barrier's current phase from its last. Arrival counts come from the roles, so they cannot disagree with the code.
 
-With a single role, program order is all the synchronisation that a ring needs.
+With a single subgroup, program order is all the synchronisation that a ring needs. Several in one role work in
+lockstep: each drain starts with a barrier, after which its slot is full and the one drained before it is free.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from contextlib import AbstractContextManager
 from tilewright.buffers import Buffer, Space
 from tilewright.distribute.products import Products
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, variable
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, variable
 from tilewright.indexing.maps import Bound
 from tilewright.thread import ir as thread
 from tilewright.thread.builder import Builder
@@ -168,6 +169,45 @@ class Synchronizer:
                 self.builder.call("barrier_arrive", self._empty(ring, slot))
             else:
                 self.builder.call("barrier_arrive_remote", self._empty(ring, slot), self.lane)
+
+
+class Lockstep(Synchronizer):
+    """For one role whose rings have a lead."""
+
+    def set_up(self, subgroup: Index) -> None:
+        (role,) = self.workgroup.roles
+        self.has_copies = any(isinstance(statement, tile.Copy) for statement in tile.statements(role.body))
+        slots = (slot for ring in self.fills for slot in (ring.slot, ring.filled_slot))
+        self.next = {x: self.builder.move(Value(DType.INT32, mutable=True), self.builder.index(ZERO)) for x in slots}
+
+    def _take(self, slot: Symbol) -> None:
+        self.builder.add(thread.Let(slot, self.next[slot]))
+        self.builder.move(self.next[slot], self.builder.index((slot + 1) % slot.extent))
+
+    def _meet(self, pending: int) -> None:
+        if self.has_copies:
+            self.builder.call("async_wait", pending=pending)
+        self.builder.call("workgroup_barrier")
+
+    @contextlib.contextmanager
+    def fill(self, fill: tile.Fill, in_one_lane: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        self._take(fill.ring.filled_slot)
+        yield
+        if self.has_copies:
+            self.builder.call("async_commit")
+
+    @contextlib.contextmanager
+    def drain(self, drain: tile.Drain, products: Products) -> Iterator[None]:
+        self._take(drain.ring.slot)
+        self._meet(drain.ring.lead - 1)
+        yield
+
+    def end_loop(self, loop: tile.Loop, accumulators: list[Value]) -> None:
+        """What was filled ahead is dropped."""
+        for drain in loop.body:
+            if isinstance(drain, tile.Drain):
+                self._meet(0)
+                self.builder.move(self.next[drain.ring.filled_slot], self.next[drain.ring.slot])
 
 
 def _box_bytes(load: tile.BulkLoad) -> int:

@@ -23,6 +23,7 @@ class Function:
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
+        self.awaits_dependencies = b"griddepcontrol.wait" in kernel.code  # only then may it be started early
         with open_device().current(), relaxed_capture():
             self.handle = self._load()
 
@@ -62,7 +63,7 @@ class Step:
         self.overlap = overlap
         self.positions = *launch.arguments, launch.arguments[0] if overlap.fetched is None else overlap.fetched
         self.launch_record, self.function, self.binding = launch, function.handle, binding
-        kernel = launch.kernel
+        kernel, previous = launch.kernel, previous if function.awaits_dependencies else None
         self.config = driver.CUlaunchConfig()
         self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = binding(kernel.workgroup_count), 1, 1
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = kernel.threads, 1, 1

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.buffers import TensorMap
-from tilewright.dtypes import DType
+from tilewright.dtypes import Array, DType
 from tilewright.indexing.expression import Index
-from tilewright.simulator import hopper
+from tilewright.indexing.layout import element_of
+from tilewright.simulator import hopper, lane_matrices
 from tilewright.simulator.cluster import Barrier, Waits
 from tilewright.simulator.memory import SimulationError
 from tilewright.simulator.subgroup import Subgroup
@@ -43,11 +44,12 @@ class Intrinsics:
         # The committed groups, and last the open one. Each product has the registers that it holds.
         self._products: list[list[tuple[Callable[[], None], tuple[Value, ...]]]] = [[]]
         self._has_fenced = False
+        self._copies: list[list[tuple[Array, Array]]] = [[]]  # in groups likewise, each with its addresses and values
 
     def run(self) -> Waits:
         yield from self.subgroup.run(self._call)
-        if self._stores or any(self._products):
-            raise SimulationError("a subgroup ends while asynchronous work still reads its staged memory")
+        if self._stores or any(self._products) or any(self._copies):
+            raise SimulationError("a subgroup ends while asynchronous work still uses its staged memory")
 
     def _call(self, intrinsic: Intrinsic) -> Waits | None:
         if intrinsic.name in _WITHOUT_EFFECT:
@@ -151,6 +153,51 @@ class Intrinsics:
     def bulk_store_wait(self, pending: int) -> None:
         while len(self._stores) > pending:
             self._stores.pop(0)()
+
+    def _vectors(self, address: Address, width: int) -> Array:
+        """For each active lane, the places of an aligned vector."""
+        return self.subgroup.access(address.buffer, address.offset + element_of(width), (), width)[1].reshape(-1, width)
+
+    def async_copy(self, destination: Address, source: Address, is_inside: Value, size: int) -> None:
+        subgroup, dtype = self.subgroup, source.buffer.dtype
+        addresses = self._vectors(destination, size // dtype.bytes)
+        is_read = subgroup.full(subgroup.read(is_inside), 1)[subgroup.active]
+        starts = np.array(subgroup.per_lane(source.offset))[is_read]
+        if np.any(starts * dtype.bytes % size):
+            raise SimulationError(f"a copy from {source.buffer.name} is not aligned")
+        values = np.zeros(addresses.shape, dtype.numpy)
+        values[is_read] = subgroup.buffers[source.buffer].read(starts[:, None] + np.arange(values.shape[1]))
+        self.memory.begin_write(addresses, dtype.bytes, self.clock)
+        self._copies[-1].append((addresses, values))
+
+    def linear_copy(self, destination: Address, source: Address, is_inside: Value, size: int) -> None:
+        first = self.subgroup.kernel.lane * (size // source.buffer.dtype.bytes) + self.subgroup.uniform(
+            destination.offset
+        )
+        self.async_copy(destination._replace(offset=first), source, is_inside, size)
+
+    def async_commit(self) -> None:
+        self._copies.append([])
+
+    def async_wait(self, pending: int) -> None:
+        while len(self._copies) > pending + 1:
+            for addresses, values in self._copies.pop(0):
+                self.memory.end_write(addresses, values, self.clock)
+
+    def load_blocks(self, rows: Address, transposed: bool, results: tuple[Value, ...]) -> None:
+        self._require_lanes(self.subgroup.lanes, "load_blocks")
+        values = self.memory.read(self._vectors(rows, 8), rows.buffer.dtype, self.clock)
+        for result, register in zip(results, lane_matrices.block_registers(values, transposed), strict=True):
+            self.subgroup.write(result, register)
+
+    def lane_mma(self, *operands: Value, instruction: str, dtype: DType, results: tuple[Value, ...]) -> None:
+        subgroup = self.subgroup
+        self._require_lanes(subgroup.lanes, "mma")
+        registers = np.hstack([subgroup.full(subgroup.read(x), x.width) for x in operands]).astype(np.float32)
+        with np.errstate(all="ignore"):
+            product = lane_matrices.multiply(instruction, registers)
+            for value, part in zip(results, np.hsplit(product, len(results)), strict=True):
+                subgroup.values[value] = subgroup.values[value] + part
 
     def mma_fence(self, results: tuple[Value, ...] = ()) -> None:
         self._has_fenced = True

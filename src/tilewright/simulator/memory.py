@@ -15,6 +15,7 @@ from tilewright.errors import Error
 
 POISON = 0xFF  # NaN in every float type
 _CELL_BYTES = 2
+_NEVER = 2**62
 
 
 class SimulationError(Error):
@@ -109,6 +110,14 @@ class StagedMemory:
 
     def write(self, addresses: Array, values: Array, clock: Clock) -> None:
         self.claim(addresses, values.itemsize, clock, clock.agent, clock.times[clock.agent])
+        self.deposit(addresses, values)
+
+    def begin_write(self, addresses: Array, size: int, clock: Clock) -> None:
+        """Nothing comes after this write until `end_write`."""
+        self.claim(addresses, size, clock, clock.agent, _NEVER)
+
+    def end_write(self, addresses: Array, values: Array, clock: Clock) -> None:
+        self._written_at[self._cells(addresses, values.itemsize)] = clock.times[clock.agent]
         self.deposit(addresses, values)
 
     def fence(self, clock: Clock) -> None:

@@ -132,7 +132,7 @@ class Subgroup:
                 yield from self._block(block)
         self.active = outer
 
-    def _access(self, buffer: Buffer, offset: Index, bounds: Bounds, width: int) -> tuple[Array, Array]:
+    def access(self, buffer: Buffer, offset: Index, bounds: Bounds, width: int) -> tuple[Array, Array]:
         """Which elements are touched, and their offsets: in bytes for staged memory."""
         mask, offsets = (
             self.full(self.active & self._holds(bounds), width),
@@ -153,7 +153,7 @@ class Subgroup:
 
     def _load(self, load: ir.Load) -> None:
         buffer = load.buffer
-        mask, offsets = self._access(buffer, load.offset, load.bounds, load.result.width)
+        mask, offsets = self.access(buffer, load.offset, load.bounds, load.result.width)
         result = np.zeros(mask.shape, buffer.dtype.numpy)
         is_global = buffer.space is Space.GLOBAL
         result[mask] = (
@@ -162,7 +162,7 @@ class Subgroup:
         self.write(load.result, result)
 
     def _store(self, store: ir.Store) -> None:
-        mask, offsets = self._access(store.buffer, store.offset, store.bounds, store.value.width)
+        mask, offsets = self.access(store.buffer, store.offset, store.bounds, store.value.width)
         values = self.full(self.read(store.value), store.value.width)[mask]
         if store.buffer.space is Space.STAGED:
             self.memory.write(offsets, values, self.clock)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.dtypes import DType
+from tilewright.indexing.banks import Banks
 from tilewright.indexing.layout import Digit, Layout, Level
+
+BLOCK_SIDE = 8
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """Multiplies `rows x depth` by `depth x columns` from staged memory, issued by a team of subgroups."""
+    """Multiplies `rows x depth` by `depth x columns`, issued by a team of subgroups."""
 
     name: str
     operand_types: tuple[DType, ...]
@@ -22,6 +25,9 @@ class MatrixInstruction:
     products_per_cycle: int  # for one unit
     row_digits: tuple[Digit, ...]  # of the accumulator
     column_digits: tuple[Digit, ...]  # of `column_step` columns
+    # How lanes hold the left and the right operand, each with the depth second. With none, it reads staged memory.
+    operands: tuple[Layout, ...] = ()
+    loads_blocks: bool = False  # one load fills four such registers, each with a square of `BLOCK_SIDE`, either way up
 
     def accumulator_layout(self, teams: tuple[int, int], tile: tuple[int, int]) -> Layout:
         """A grid of teams, each holding `tile`. Registers are numbered in the order that the instruction wants."""
@@ -47,6 +53,15 @@ class CopyEngine:
 
 
 @dataclass(frozen=True)
+class AsyncCopy:
+    """Moves a vector for each lane from global to staged memory, past the registers. A masked one arrives as zeros."""
+
+    least_bytes: int
+    is_linear: bool = False  # the lanes' vectors land side by side, so a swizzle must permute the sources
+    reach_bytes: int | None = None  # of the longest buffer that it can read
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     triple: str
@@ -66,10 +81,21 @@ class Target:
     has_masked_vectors: bool = False
     matrix: MatrixInstruction | None = None
     copy_engine: CopyEngine | None = None
+    async_copy: AsyncCopy | None = None
+    banks: Banks | None = None  # of staged memory, where the swizzle is ours to choose
+    lane_registers: int = 255  # the most that one lane of a GPU can name
+    has_atomics: bool = True  # without them, scatters run in order
+    groups_loads: bool = False  # its assembler waits for a load where it stands, so a block's loads are moved together
+    has_dependent_launch: bool = False  # a kernel may start while the one before it runs
 
     @property
     def is_cpu(self) -> bool:
         return self.lanes == 1
+
+    @property
+    def works_in_lockstep(self) -> bool:
+        """Without a copy engine, all of a GPU's subgroups both fill and drain, and meet at a barrier in each step."""
+        return not self.is_cpu and not self.copy_engine
 
     @property
     def float_vector(self) -> int:

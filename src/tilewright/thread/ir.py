@@ -156,6 +156,12 @@ INTRINSICS = {
     "bulk_load": "TensorMap Address Address Index ...",
     "bulk_store": "TensorMap Address Index ...",
     "bulk_store_wait": "",
+    "async_copy": "Address Address Value",  # to staged from global memory for each lane, or zeros where it is false
+    "linear_copy": "Address Address Value",  # the same, to one address from which the lanes' vectors lie side by side
+    "async_commit": "",
+    "async_wait": "",
+    "load_blocks": "Address",  # four squares, whose rows the lanes name
+    "lane_mma": "Value ...",  # the left operand's registers, then the right one's
     "hold_order": "",  # keeps the assembler from moving a wait up, past work that should overlap what it waits for
     "mma_fence": "",
     "mma": "Index Index",

@@ -6,13 +6,16 @@
             drain the slot into the accumulators
         store the epilogue of the accumulators
 
-They differ in how a slot is filled (`staging`) and in what drains it. A GPU keeps the accumulators in registers and
-gives the filling to subgroups of its own. A CPU has registers for one subgroup tile only, so it takes those in turn
-and parks their sums in scratch.
+They differ in how a slot is filled (`staging`) and in what drains it. A GPU keeps the accumulators in registers. With
+a copy engine it gives the filling to subgroups of its own; without, all work in lockstep, and fill a few steps ahead of
+what they drain. A CPU has registers for one subgroup tile only, so it takes those in turn and parks their sums in
+scratch.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 
 from tilewright.buffers import Buffer, Space
@@ -22,8 +25,8 @@ from tilewright.dispatch.ir import read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
-from tilewright.indexing.expression import ZERO, Index, as_index, ceil_divide, variable
-from tilewright.indexing.layout import Layout
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, ceil_divide, variable
+from tilewright.indexing.layout import Layout, Level
 from tilewright.indexing.maps import Bound
 from tilewright.tile import grid
 from tilewright.tile.epilogue import Placement
@@ -71,9 +74,12 @@ class _Generator:
         split, row_groups = schedule.dispatch.split, self.row_tile.extent // self.config.cluster
         self.place = variable("place", row_groups * self.column_tile.extent)
         self.tile_loops = [*([split] if split else []), *schedule.contraction.batch, self.place]
-        limit = self.target.most_workgroups if self.target.is_cpu else self.target.units * self.config.occupancy
+        limit = self.target.units * self.config.occupancy if self.target.copy_engine else self.target.most_workgroups
         self.number = grid.workgroup_number(self.tile_loops, limit, self.config.cluster)
-        self.ring = Ring("operands", self.config.stages)
+        self.ring = Ring("operands", self.config.stages, self.config.stages - 1 if self.target.works_in_lockstep else 0)
+        # Steps past the last are filled too, with zeros, so that the loop has no branch.
+        reach = self.step.extent + self.ring.lead * (split.extent if split else ONE)
+        self.filled_step = variable("filled_step", reach) if self.ring.lead else self.step
         self.left_ring = Ring("halo", self.config.halo_stages) if self.config.halo_stages else self.ring
 
     def workgroup(self) -> Workgroup:
@@ -85,8 +91,8 @@ class _Generator:
             *(self._in_turn() if self.target.is_cpu else self._side_by_side()),
         )
         body = grid.over_tiles(self.tile_loops, self.number, body, cluster)
-        roles: tuple[Role, ...] = (Role("all", 1, body),)
-        if not self.target.is_cpu:
+        roles: tuple[Role, ...] = (Role("all", self.schedule.accumulator.count(Level.SUBGROUP), body),)
+        if self.target.copy_engine:
             roles = producer_and_consumers(body, self.schedule.consumer_subgroups, plan_registers(self.schedule))
         extents = tuple(run.extent for run in self.schedule.runs)
         return Workgroup(
@@ -100,7 +106,7 @@ class _Generator:
         )
 
     def _operands(self) -> list[Stage]:
-        depth = (self.step * self.tap.extent + self.tap % self.tap.extent) * self.config.reduction
+        depth = (self.filled_step * self.tap.extent + self.tap % self.tap.extent) * self.config.reduction
         parts = ("left_tile", "right_tile"), self.schedule.operands, self.corner, (self.left_ring, self.ring)
         stages = [
             Stage(name, x, (corner, depth), ring, self.target) for name, x, corner, ring in zip(*parts, strict=True)
@@ -113,33 +119,59 @@ class _Generator:
         return Drain(ring, body, runs_on=isinstance(body[0], Mma))
 
     def _reduction_loop(self, fill: Block, drain: Block) -> Loop:
-        body, split = (Fill(self.left_ring, fill), self._drain(self.left_ring, drain)), self.schedule.dispatch.split
+        return self._over_steps((Fill(self.left_ring, fill), self._drain(self.left_ring, drain)))
+
+    def _over_steps(self, body: Block) -> Loop:
+        split = self.schedule.dispatch.split
         if split and not self.target.is_cpu:  # shares that advance together find each other's halos and pages in cache
             return Loop(self.step, self.step.extent, body, split, split.extent)
         return Loop(self.step, self.last_step, body, self.first_step)
 
+    def _products(self, left: Stage, rights: dict[Fragment, Stage], first: int, depth: int) -> Block:
+        """For a stretch of a step's depth. Fused multiply-adds take all of it."""
+        if not self.schedule.matrix:
+            return tuple(
+                multiply_add(sums, left.read, x.read, as_index(depth), FMA_UNROLL) for sums, x in rights.items()
+            )
+        height, width = self.config.workgroup
+        view = left.view((height, depth), first)
+        return tuple(Mma(sums, view, x.view((width, depth), first), depth) for sums, x in rights.items())
+
+    def _by_roles(self, left: Stage, rights: dict[Fragment, Stage]) -> Block:
+        cluster, drain = self.config.cluster, self._products(left, rights, 0, self.config.reduction)
+        fill_right = tuple(copy for x in rights.values() for copy in x.fill(self.number % cluster, cluster))
+        if self.left_ring is self.ring:
+            return (self._reduction_loop((*left.fill(), *fill_right), drain),)
+        taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, drain)))
+        return (self._reduction_loop(left.fill(), (taps,)),)
+
+    def _in_lockstep(self, left: Stage, rights: dict[Fragment, Stage]) -> Block:
+        """Copies go between the products, so that the matrix unit works while they are issued."""
+        transfers = (stage.transfer(self.schedule.consumer_subgroups) for stage in (left, *rights.values()))
+        fetches, copies, deposits = (sum(parts, ()) for parts in zip(*transfers, strict=True))
+        ring, matrix, step = self.ring, self.schedule.matrix, self.config.reduction
+        depth = matrix.depth if matrix else step
+        products = [self._products(left, rights, first, depth) for first in range(0, step, depth)]
+        # Fused multiply-adds are one long loop, so there the copies start first.
+        parts = [products, [(copy,) for copy in copies]] if matrix else [[copies], products]
+        work = (x for pair in itertools.zip_longest(*parts, fillvalue=()) for part in pair for x in part)
+        steps = self._over_steps((Drain(ring, (Fill(ring, (*fetches, *work, *deposits)),)),))
+        ahead, early = Let(self.filled_step, self.step + ring.lead * steps.step), variable("early", ring.lead)
+        head = Let(self.filled_step, steps.start + early * steps.step), Fill(ring, (*copies, *fetches, *deposits))
+        return Loop(early, early.extent, head), dataclasses.replace(steps, body=(ahead, *steps.body))
+
     def _side_by_side(self) -> Block:
         left, right = self._operands()
         accumulator = Fragment("accumulator", DType.FLOAT32, self.schedule.accumulator)
-        (height, width), depth, cluster = self.config.workgroup, self.config.reduction, self.config.cluster
-        if self.schedule.matrix:
-            drain: Block = (Mma(accumulator, left.view((height, depth)), right.view((width, depth)), depth),)
-        else:
-            drain = (multiply_add(accumulator, left.read, right.read, as_index(depth), FMA_UNROLL),)
         known: dict[Scalar, Scalar] = {self.schedule.contraction.node: accumulator}
-        fill_right = right.fill(self.number % cluster, cluster)
+        rights = {accumulator: right}
         for (node, _), operand in zip(self.schedule.contraction.twins, self.schedule.twin_operands, strict=True):
             twin = Stage(f"twin_tile{len(known)}", operand, right.corner, self.ring, self.target)
             known[node] = sums = Fragment(f"accumulator{len(known)}", DType.FLOAT32, accumulator.layout)
-            drain += (Mma(sums, left.view((height, depth)), twin.view((width, depth)), depth),)
-            fill_right += twin.fill(self.number % cluster, cluster)
+            rights[sums] = twin
             self.staged.append(twin.buffer)
-        zeroing = [Assign(sums, _ZERO) for sums in known.values() if isinstance(sums, Fragment)]
-        if self.left_ring is self.ring:
-            products = self._reduction_loop((*left.fill(), *fill_right), drain)
-        else:
-            taps = Loop(self.tap, self.tap.extent, (Fill(self.ring, fill_right), self._drain(self.ring, drain)))
-            products = self._reduction_loop(left.fill(), (taps,))
+        zeroing = [Assign(sums, _ZERO) for sums in rights]
+        products = (self._in_lockstep if self.ring.lead else self._by_roles)(left, rights)
 
         (row, column), fills = accumulator.layout.coordinates, []
         for ring, staged, corner, at in (
@@ -155,7 +187,7 @@ class _Generator:
         epilogue = self._epilogue(accumulator.layout, (ZERO, ZERO), known)
         for fill in fills:
             epilogue = (Drain(fill.ring, epilogue),)
-        return (*zeroing, products, *fills, *epilogue)
+        return (*zeroing, *products, *fills, *epilogue)
 
     def _in_turn(self) -> Block:
         (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup

@@ -2,7 +2,7 @@
 
     statement = Loop | Let | When                          control
               | Assign | Fold | Combine | Mma | Store      work on a tile held in registers
-              | BulkLoad | StagedStore | Publish           copies through staged memory
+              | BulkLoad | Copy | StagedStore | Publish    copies through staged memory
               | Fill | Drain                               the writing and the reading of a ring's next slot
 
 A statement over a tile gives one scalar expression in the coordinates of its layout. Nothing here names a lane or
@@ -72,10 +72,16 @@ class Ring:
 
     name: str
     slots: int
+    lead: int = 0  # where one role both fills and drains it, how many slots the filling keeps ahead
 
     @property
     def slot(self) -> Symbol:
         return variable(f"{self.name}_slot", self.slots)
+
+    @property
+    def filled_slot(self) -> Symbol:
+        """With a lead, a `Fill` may lie within a `Drain`, so its slot has a name of its own."""
+        return variable(f"{self.name}_filled_slot", self.slots) if self.lead else self.slot
 
 
 @dataclass(frozen=True)
@@ -128,7 +134,7 @@ class Combine:
 
 @dataclass(frozen=True)
 class Mma:
-    """`accumulator += left @ right.T` by the matrix instruction, which runs on behind the statements that follow."""
+    """`accumulator += left @ right.T` by the matrix instruction, which may run on behind the statements that follow."""
 
     accumulator: Fragment
     left: View | Fragment
@@ -153,6 +159,13 @@ class Store:
 @dataclass(frozen=True)
 class Publish:
     """A store to staged memory that the other lanes of the same subgroup will read."""
+
+    store: Store
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A store to staged memory of a plain load, which need not be done until its slot is drained."""
 
     store: Store
 
@@ -201,7 +214,7 @@ class Drain:
 
 
 Nested: TypeAlias = Loop | When | Fill | Drain
-Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | StagedStore | Publish
+Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | Copy | StagedStore | Publish
 Block: TypeAlias = tuple[Statement, ...]
 
 

@@ -3,9 +3,10 @@
 Either way padding arrives as zeros, so the reduction loop has no branch for it.
 """
 
+import dataclasses
 import itertools
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import PRODUCER_SUBGROUPS
@@ -13,14 +14,32 @@ from tilewright.config.staged import Staged
 from tilewright.dispatch.ir import read
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
-from tilewright.indexing.expression import ZERO, Index, Symbol, as_index, ceil_divide, minimum, total, variable
+from tilewright.indexing.expression import (
+    ZERO,
+    Index,
+    Symbol,
+    as_index,
+    ceil_divide,
+    minimum,
+    round_up,
+    total,
+    variable,
+)
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound, open_bounds
 from tilewright.targets import Target
-from tilewright.tile.ir import Block, BulkLoad, Loop, Ring, Store, View
+from tilewright.tile.ir import Assign, Block, BulkLoad, Copy, Fragment, Loop, Ring, Store, View
 
 _VECTORS_IN_FLIGHT = 4
 T = TypeVar("T")
+
+
+class Transfer(NamedTuple):
+    """A fill by all subgroups, in parts that other work may come between."""
+
+    fetch: Block = ()
+    copy: Block = ()
+    deposit: Block = ()
 
 
 class Stage:
@@ -31,7 +50,7 @@ class Stage:
         dtype, layout = staged.value.dtype, staged.layout
         slot_size = staged.bytes // dtype.bytes
         self.buffer = Buffer(name, dtype, as_index(slot_size * ring.slots), Space.STAGED)
-        self.start = ring.slot % ring.slots * slot_size
+        self.start, self.filled_start = (slot % ring.slots * slot_size for slot in (ring.slot, ring.filled_slot))
         lengths = self._in_run_order(layout.major, layout.minor)
         self.valid = [
             minimum(length, run.extent - start) for length, run, start in zip(lengths, staged.runs, corner, strict=True)
@@ -57,9 +76,10 @@ class Stage:
     def _offset(self, first: Index, second: Index) -> Index:
         return self.start + self.staged.layout.offset(*self._place(first, second))
 
-    def view(self, shape: tuple[int, int]) -> View:
+    def view(self, shape: tuple[int, int], first_depth: int = 0) -> View:
         at = variable("first", shape[0]), variable("second", shape[1])
-        return View(self.buffer, self.start, self.staged.layout, self.staged.minor_axis, at, self._place(*at))
+        place = self._place(at[0], at[1] + first_depth)
+        return View(self.buffer, self.start, self.staged.layout, self.staged.minor_axis, at, place)
 
     def read_in_place(self, first: Index, second: Index) -> Scalar:
         return scalar.substitute(self.staged.value, self._values(first, second))
@@ -81,6 +101,33 @@ class Stage:
             destination = self.start + layout.unswizzled(first + row, as_index(minor))
             loads.append(BulkLoad(tensor_map, coordinates, offsets, self.buffer, destination, shares > 1))
         return tuple(loads)
+
+    def transfer(self, subgroups: int) -> Transfer:
+        panels, target, dtype = self.staged.layout, self.target, self.buffer.dtype
+        vector = target.vector_bytes // dtype.bytes
+        across = min(target.lanes, panels.panel_width // vector)
+        lanes = target.lanes // across, across
+        shape = round_up(panels.major, subgroups * lanes[0]).offset, panels.minor
+        layout = Layout.blocked(shape, (subgroups, 1), lanes, (1, vector))
+        major, minor = (at % at.extent for at in layout.coordinates)
+        offset, inside = panels.offset(major, minor), open_bounds([Bound(major, as_index(panels.major))])
+        is_asynchronous = self.staged.is_copied_asynchronously(target)
+        if is_asynchronous and target.async_copy and target.async_copy.is_linear:
+            # A swizzle is its own inverse, so this is the element that belongs where the lane's vector lands.
+            row, column, offset = (
+                offset // panels.panel_width,
+                offset % panels.panel_width,
+                panels.unswizzled(major, minor),
+            )
+            major, minor = row % panels.major, row // panels.major * panels.panel_width + column
+        position = self._in_run_order(major, minor)
+        sides = zip(self.staged.runs, self.corner, position, strict=True)
+        value = scalar.masked(self.read_in_place(*position), sum((run.bounds(x + at) for run, x, at in sides), ()))
+        store = Store(layout, self.buffer, self.filled_start + offset, inside, value)
+        if is_asynchronous and isinstance(value, scalar.Load):
+            return Transfer(copy=(Copy(store),))
+        fetched = Fragment(f"{self.buffer.name}_fetched", dtype, layout)
+        return Transfer(fetch=(Assign(fetched, value),), deposit=(dataclasses.replace(store, value=fetched),))
 
     def _lane_layout(self) -> Layout:
         """Over (major, minor): what the lanes copy at a time."""

@@ -50,8 +50,8 @@ def _heading(statement: ir.Statement) -> str:
         case ir.BulkLoad(tensor_map, coordinates, offsets, buffer, offset, multicast):
             verb = "multicast" if multicast else "copy"
             return f"{buffer.name}[{offset}:] = {verb} {tensor_map} at {list(coordinates)} {list(offsets)}"
-        case ir.Publish(store):
-            return f"publish {_heading(store)}"
+        case ir.Publish(store) | ir.Copy(store):
+            return f"{type(statement).__name__.lower()} {_heading(store)}"
         case ir.StagedStore(store, buffer, box=box):
             copy = f", to {box.tensor_map} at {list(box.coordinates)}" if box else ""
             return f"{_heading(store)} through {buffer.name}{copy}"
@@ -79,8 +79,9 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
             case ir.Loop():
                 verify_indices(statement.start, statement.stop, statement.step)
                 _verify_block(workgroup, statement.body, scope | {statement.variable}, assigned)
-            case ir.Fill() | ir.Drain():
-                _verify_block(workgroup, statement.body, scope | {statement.ring.slot}, assigned)
+            case ir.Fill(ring) | ir.Drain(ring):
+                slot = ring.filled_slot if isinstance(statement, ir.Fill) else ring.slot
+                _verify_block(workgroup, statement.body, scope | {slot}, assigned)
             case ir.When():
                 _verify_block(workgroup, statement.body, scope, assigned)
             case ir.Mma(fragment, accumulates=False):
@@ -95,7 +96,7 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
-            case ir.StagedStore() | ir.Publish():
+            case ir.StagedStore() | ir.Publish() | ir.Copy():
                 _verify_block(workgroup, (statement.store,), scope, assigned)
             case ir.Assign() | ir.Store():
                 layout = statement.fragment.layout if isinstance(statement, ir.Assign) else statement.layout
