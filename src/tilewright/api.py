@@ -118,6 +118,10 @@ def _load(device: str, program: Program) -> Executable:
     segments = [devices.load(device, segment) for segment in program.segments]
     if device == "cpu":
         return PlannedCpuExecutable(program, segments)
+    if device == "vulkan":
+        from tilewright.runtime.vulkan import PlannedVulkanExecutable
+
+        return PlannedVulkanExecutable(program, segments)
     from tilewright.runtime.cuda_control import PlannedCudaExecutable
 
     return PlannedCudaExecutable(program, segments)

@@ -16,13 +16,16 @@ from tilewright.runtime.binding import Executable
 from tilewright.runtime.cpu import CpuExecutable
 from tilewright.runtime.pool import thread_count
 from tilewright.simulator.executable import SimulatedExecutable
-from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, Target
+from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, VULKAN, Target
+from tilewright.targets.nvidia import NVIDIA_GPUS, card_problem
 
 if TYPE_CHECKING:
     from tilewright.runtime.cuda_driver import Device
 
 ALIASES = {"auto": "the best device present", "cpu": "this machine's CPU", "cuda": "the NVIDIA GPU present"}
 SIMULATOR = "sim"
+_GPU_DEVICES = {SM_90A.triple: "cuda", VULKAN.triple: "vulkan"}
+_DEVICES = "cpu", *_GPU_DEVICES.values()
 _NEEDED_FEATURES = {
     AVX512.name: ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"),
     AVX2.name: ("avx2", "fma", "f16c", "bmi2"),
@@ -34,22 +37,33 @@ def _host_features() -> llvm.FeatureMap:
     return llvm.get_host_cpu_features()
 
 
-def _hopper() -> Device:
+def _card() -> Device:
     from tilewright.runtime.cuda_driver import open_device
 
-    if (device := open_device()).capability != (9, 0):
-        raise Error(f"{device.name} is not a Hopper GPU, which {SM_90A.name} needs; use target='cpu'")
-    return device
+    return open_device()
+
+
+def _native_device(target: Target) -> str:
+    return "cpu" if target.is_cpu else _GPU_DEVICES[target.triple]
+
+
+def _gpu_problem(target: Target) -> str | None:
+    """Raises an error if there is no such device at all."""
+    if _native_device(target) == "cuda":
+        return card_problem(target, _card().capability, _card().shared_bytes)
+    from tilewright.runtime.vulkan_adapter import open_adapter
+
+    open_adapter()
+    return None
 
 
 def hardware_problem(target: Target) -> str | None:
     """Why this machine cannot run the target's code."""
     if not target.is_cpu:
         try:
-            _hopper()
+            return _gpu_problem(target)
         except Error as error:
             return str(error)
-        return None
     if not target.triple.startswith(platform.machine()):
         return f"this machine is {platform.machine()}"
     missing = [feature for feature in _NEEDED_FEATURES.get(target.name, ()) if not _host_features().get(feature)]
@@ -63,22 +77,35 @@ def _host_cpu() -> Target:
     raise Error("this CPU has none of AVX-512, AVX2 and NEON")
 
 
+def _present_card() -> Target:
+    for target in NVIDIA_GPUS:
+        if not (problem := _gpu_problem(target)):
+            return dataclasses.replace(target, units=_card().multiprocessors)
+    raise Error(f"no target serves {_card().name}: {problem}; use target='cpu'")
+
+
 def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
     name = target_name or os.environ.get("TILEWRIGHT_TARGET") or "auto"
     device = device or os.environ.get("TILEWRIGHT_DEVICE") or None
     if name not in TARGETS and name not in ALIASES:
         raise Error(f"there is no target {name!r}; use one of {', '.join([*ALIASES, *TARGETS])}")
-    if device not in (None, "cpu", "cuda", SIMULATOR):
-        raise Error(f"there is no device {device!r}; use cpu, cuda or {SIMULATOR}")
-    if name == "auto":
-        name = "cpu" if device == "cpu" or (device is None and hardware_problem(SM_90A)) else "cuda"
+    if device not in (None, *_DEVICES, SIMULATOR):
+        raise Error(f"there is no device {device!r}; use {', '.join(_DEVICES)} or {SIMULATOR}")
+    if name == "auto" and device in _DEVICES:
+        name = device
+    elif name == "auto":  # never Vulkan, whose adapter may be software, or slower than the CPU beside it
+        name = "cpu" if device is None and all(map(hardware_problem, NVIDIA_GPUS)) else "cuda"
     if name == "cuda" and device != SIMULATOR:
-        target = dataclasses.replace(SM_90A, units=_hopper().multiprocessors)
+        target = _present_card()
     else:
         target = _host_cpu() if name == "cpu" else TARGETS.get(name, SM_90A)
     if target.is_cpu:
         target = dataclasses.replace(target, units=thread_count())
-    native = "cpu" if target.is_cpu else "cuda"
+    if (grouping := os.environ.get("TILEWRIGHT_GROUP_LOADS")) in ("0", "1"):
+        target = dataclasses.replace(target, groups_loads=grouping == "1")
+    elif grouping:
+        raise Error(f"TILEWRIGHT_GROUP_LOADS is {grouping!r}; use 0 or 1")
+    native = _native_device(target)
     if device not in (None, native, SIMULATOR):
         raise Error(f"target {target.name} does not run on device {device!r}; use {native} or {SIMULATOR}")
     return target, device or native
@@ -91,6 +118,10 @@ def load(device: str, program: Program) -> Executable:
         raise Error(f"cannot run {program.target} code here: {problem}")
     if device == "cpu":
         return CpuExecutable(program)
+    if device == "vulkan":
+        from tilewright.runtime.vulkan import VulkanExecutable
+
+        return VulkanExecutable(program)
     from tilewright.runtime.cuda import CudaExecutable
 
     return CudaExecutable(program)

@@ -9,9 +9,7 @@ from typing import NamedTuple, Self
 
 from tilewright import program
 from tilewright.backends.compiler import CompileQueue, Job
-from tilewright.backends.cpu import CpuEmitter
 from tilewright.backends.cpu_host import plan_module, pool_module
-from tilewright.backends.nvidia import NvidiaEmitter
 from tilewright.buffers import Buffer
 from tilewright.config.selection import Variant
 from tilewright.dispatch.ir import Call, Dispatch
@@ -64,8 +62,7 @@ class Linker:
     def emit(self, kernel: Kernel, workgroup: Workgroup, variant: Variant, dispatch: Dispatch) -> Part:
         name, code = "simulated", None
         if not self.simulated:
-            name, text = (CpuEmitter if self.target.is_cpu else NvidiaEmitter)(kernel, self.target).module()
-            code = self.queue.submit(Job.of(self.trace("llvm", TEXT, text), self.target))
+            name, code = self.queue.compile(kernel, self.target, lambda text: self.trace("llvm", TEXT, text))
         # A variant for few results never needs partial sums for more.
         results, private = trip_count(dispatch.loops), {}
         for buffer in workgroup.parameters:
@@ -81,7 +78,7 @@ class Linker:
         kernel = part.kernel
         code = part.code.result() if part.code else kernel
         if isinstance(code, bytes):
-            self.trace("code", Form(lambda code: f"{len(code)} bytes" if self.target.is_cpu else code.decode()), code)
+            self.trace("code", Form(lambda code: f"{len(code)} bytes" if b"\0" in code else code.decode()), code)
         maps = tuple((kernel.parameters.index(tensor_map.buffer), tensor_map) for tensor_map in kernel.tensor_maps)
         return program.Kernel(
             part.name,

@@ -37,6 +37,7 @@ from tilewright.graph.ir import Graph
 from tilewright.linking import Linker, Part
 from tilewright.program import Program
 from tilewright.targets import Target
+from tilewright.thread.grouping import group_loads
 from tilewright.tile.chain import tile_chain
 from tilewright.tile.contraction import tile_contraction
 from tilewright.tile.ir import Workgroup
@@ -74,7 +75,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("redirected", CALLS, redirect_stores(calls, outputs, target))
     calls = trace("merged", CALLS, recompute_vectors(merge_calls(calls, graph, target), outputs, target))
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
-    if target.is_cpu or options.deterministic:
+    if target.is_cpu or options.deterministic or not target.has_atomics:
         calls = trace("ordered", CALLS, order_updates(calls))
     calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
@@ -96,6 +97,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
                     trace("config", TEXT, schedule.config)
                     workgroup = trace("tile", TILE, _GENERATORS[type(schedule)](schedule))
                     kernel = trace("thread", THREAD, distribute(workgroup, target, fixed))
+                    if target.groups_loads:
+                        kernel = trace("grouped", THREAD, group_loads(kernel))
                     yield linker.emit(kernel, workgroup, variant, dispatch)
 
         parts = {dispatch: list(kernels(dispatch, fixed)) for dispatch, fixed in fixed_buffers(calls).items()}

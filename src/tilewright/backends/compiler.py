@@ -9,20 +9,26 @@ import os
 import pickle
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 
+from tilewright.backends.cpu import CpuEmitter
+from tilewright.backends.emitter import Emitter
+from tilewright.backends.nvidia import NvidiaEmitter
+from tilewright.backends.spirv.emitter import SpirvEmitter
 from tilewright.backends.workers import PACKAGE, SCRIPT, call_in_worker, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
-from tilewright.targets import Target
+from tilewright.targets import VULKAN, Target
+from tilewright.thread.ir import Kernel
 
 _DIGEST_BYTES = 32
 _FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
+_GPU_EMITTERS: dict[str, type[Emitter]] = {"nvptx64-nvidia-cuda": NvidiaEmitter}
 _are_prepared = threading.Event()
 
 
@@ -97,6 +103,14 @@ class CompileQueue:
             x: self._threads.submit(_cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
             for x in contractions
         }
+
+    def compile(self, kernel: Kernel, target: Target, watch: Callable[[str], str]) -> tuple[str, Future[bytes]]:
+        """The kernel's name and its code. `watch` sees the LLVM IR, if there is any."""
+        if target.triple == VULKAN.triple:
+            name, code = SpirvEmitter(kernel, target).module()
+            return name, self._threads.submit(bytes, code)
+        name, text = (CpuEmitter if target.is_cpu else _GPU_EMITTERS[target.triple])(kernel, target).module()
+        return name, self.submit(Job.of(watch(text), target))
 
     def submit(self, job: Job) -> Future[bytes]:
         if job not in self._submitted:

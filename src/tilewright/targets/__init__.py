@@ -3,7 +3,8 @@
 from tilewright.targets.cpu import AVX2, AVX512, CPUS, NEON
 from tilewright.targets.nvidia import NVIDIA_GPUS, SM_90A
 from tilewright.targets.records import CopyEngine, MatrixInstruction, Target
+from tilewright.targets.vulkan import VULKAN
 
-__all__ = ["AVX2", "AVX512", "NEON", "SM_90A", "TARGETS", "CopyEngine", "MatrixInstruction", "Target"]
+__all__ = ["AVX2", "AVX512", "NEON", "SM_90A", "TARGETS", "VULKAN", "CopyEngine", "MatrixInstruction", "Target"]
 
-TARGETS = {target.name: target for target in (*CPUS, *NVIDIA_GPUS)}
+TARGETS = {target.name: target for target in (*CPUS, *NVIDIA_GPUS, VULKAN)}
