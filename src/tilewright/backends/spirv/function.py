@@ -37,7 +37,8 @@ class Term:
     function: Function
     dtype: DType
     number: int
-    is_constant: bool = False
+    is_negative_constant: bool = False  # these two are known of floats only
+    is_negation: bool = False
 
     def like(self, value: Term | float) -> Term:
         return value if isinstance(value, Term) else self.function.constant(self.dtype, value)
@@ -171,7 +172,7 @@ class Function:
 
     def float_of(self, dtype: DType, data: bytes) -> Term:
         bits = self.constant(integer_type(dtype.bytes), int.from_bytes(data, "little"))
-        return Term(self, dtype, bits.opaque.viewed(dtype).number, is_constant=True)
+        return Term(self, dtype, bits.opaque.viewed(dtype).number, is_negative_constant=data[-1] >= 0x80)
 
     def variable(self, dtype: DType) -> Pointer:
         kind = self.module.type(Op.TYPE_POINTER, Storage.FUNCTION, self.module.number_type(dtype))

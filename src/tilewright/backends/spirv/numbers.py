@@ -3,6 +3,8 @@
 wgpu reads no type below 32 bits. So a narrow integer is held extended to 32, and a 16-bit float as its bits.
 """
 
+import dataclasses
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -46,8 +48,14 @@ def _is_nan(x: Term) -> Term:
     return x.like(math.inf).bits < _abs(x).bits
 
 
+def _is_finite(x: Term) -> Term:
+    return _abs(x).bits < x.like(math.inf).bits
+
+
 def _negate(x: Term) -> Term:
-    return (x.bits ^ _sign_bit(x)).viewed(x.dtype) if x.dtype.is_float else x.like(0) - x
+    if x.dtype.is_float:
+        return dataclasses.replace((x.bits ^ _sign_bit(x)).viewed(x.dtype), is_negation=True)
+    return x.like(0) - x
 
 
 def _abs(x: Term) -> Term:
@@ -58,12 +66,30 @@ def _abs(x: Term) -> Term:
 
 def _subtract(x: Term, y: Term) -> Term:
     """Differences are how rounding errors are found, so `y` gets a disguise that no term of `x` can have."""
-    return (x - (y.bits ^ y.unknown_zero).viewed(y.dtype)).opaque if x.dtype.is_float else x - y
+    return (x.opaque - (y.bits ^ y.unknown_zero).viewed(y.dtype)).opaque if x.dtype.is_float else x - y
+
+
+def _product_error(x: Term, y: Term, product: Term) -> Term:
+    """By Dekker's method: the products of the factors' halves are exact."""
+
+    def halves(whole: Term) -> tuple[Term, Term]:
+        unit = 1 << np.finfo(whole.dtype.numpy).nmant // 2 + 1
+        high = (whole.bits + unit // 2 & -unit).viewed(whole.dtype)
+        return high, _subtract(whole, high)
+
+    error = _negate(product)
+    for left, right in itertools.product(halves(x), halves(y)):
+        error = (left * right + error).opaque
+    return error
 
 
 def _multiply_add(x: Term, y: Term, addend: Term) -> Term:
-    """Products with the high and the low part of a constant must be added in turn."""
-    return x.glsl(Glsl.FMA, y, addend.opaque if x.is_constant or y.is_constant else addend)
+    """A driver may round the product first. That matters where it is meant to cancel, which a minus sign gives away."""
+    plain = x.glsl(Glsl.FMA, y, addend)
+    if not (addend.is_negation or any(factor.is_negation or factor.is_negative_constant for factor in (x, y))):
+        return plain
+    error = _product_error(x, y, product := (x * y).opaque)
+    return _is_finite(error).select((product + addend).opaque + error, plain)
 
 
 def _extremum(x: Term, y: Term, is_first: Term) -> Term:
