@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import networks
 import numpy as np
 import pytest
+import torch
 from driver_lines import check_convolution, check_product
 from ml_dtypes import bfloat16
 from onnx import TensorProto, helper
@@ -15,6 +16,7 @@ import tilewright
 from tilewright import devices
 from tilewright.backends.spirv.emitter import SpirvEmitter
 from tilewright.runtime.vulkan_adapter import open_adapter
+from tilewright.torch_backend.backend import compile_module
 
 VULKAN, SIMULATED, CPU = {"target": "vulkan"}, {"target": "vulkan", "device": "sim"}, {"target": "cpu"}
 everywhere = pytest.mark.parametrize("where", [VULKAN, SIMULATED], ids=["adapter", "simulator"])
@@ -123,6 +125,16 @@ def test_functions_survive_the_drivers_algebra():
     agrees_with_the_cpu(lambda b, x: (b.Mul(x, 0.0), b.Sub(x, x), b.IsNaN(x), b.Sub(b.Add(x, 2.0**24), 2.0**24)), x)
 
 
+def test_functions_that_need_a_fused_product_get_one():
+    base, exponent = np.exp(normal(500) * 3), normal(500, seed=1) * 2
+    power = run(VULKAN, lambda b, x, y: b.Pow(x, y), base, exponent)[0]
+    np.testing.assert_allclose(power, base.astype(np.float64) ** exponent, rtol=4e-7)
+    large = normal(500) * np.float32(1e9)
+    agrees_with_the_cpu(lambda b, x, y: [b.Mod(x, z, fmod=1) for z in (y, 0.7)], large, base, tolerance=0)
+    angle = normal(500, dtype=np.float64) * 10.0 ** integers(0, 300, 500)
+    np.testing.assert_allclose(run(VULKAN, lambda b, x: b.Cos(x), angle)[0], np.cos(angle), rtol=1e-15)
+
+
 def test_whole_quotients_and_roots_are_exact():
     n = np.arange(1, 2000, dtype=np.float32)
     for got in run(VULKAN, lambda b, square, n: (b.Div(square, n), b.Sqrt(square)), n * n, n):
@@ -172,6 +184,13 @@ def test_a_fault_is_reported_once():
     with pytest.raises(tilewright.Error, match="index"):
         model(x, indices + 1)
     assert_close(model(x, indices)[0], x[indices])
+
+
+def test_pytorch_sees_its_inputs_updated(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", "vulkan")
+    x = torch.arange(5.0)
+    assert torch.compile(lambda x: x.mul_(2) + 1, backend=compile_module, fullgraph=True)(x).tolist() == [1, 3, 5, 7, 9]
+    assert x.tolist() == [0, 2, 4, 6, 8]
 
 
 def test_threads_share_a_model_at_any_size():

@@ -49,6 +49,7 @@ class VulkanExecutable:
         with self.adapter.in_use():
             self._status = _Status(program)
             self._constants = [self.adapter.upload(self.adapter.allocate(x.nbytes), x) for x in program.constants]
+        self._updated = {n for launch in program.launches for n in launch.written if n < len(program.inputs)}
         self._pipelines: dict[tuple[str, int], Pipeline] = {}
         self._memory = functools.lru_cache(1)(lambda sizes: tuple(map(self.adapter.allocate, sizes)))
         self._slots = functools.lru_cache(1)(lambda x: [self.adapter.allocate(x(size)) for size in program.slot_bytes])
@@ -62,6 +63,8 @@ class VulkanExecutable:
                 adapter.upload(block, array)
             self.launch(binding, tensors, self._status.block)
             self._status.check()
+            for position in self._updated:
+                adapter.download(tensors[position], inputs[position])
             return list(map(adapter.download, tensors[len(inputs) :], outputs))
 
     def launch(self, binding: Binding, tensors: tuple[Block, ...], status: Block) -> None:

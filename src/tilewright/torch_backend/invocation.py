@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tilewright import devices
 from tilewright.frontends.torch.metadata import inverse_order
 from tilewright.indexing.expression import size
 from tilewright.indexing.maps import Shape
@@ -79,8 +78,8 @@ class Invocation:
             torch.empty_strided(shape, strides, dtype=dtype, device=memory)
             for shape, strides, dtype in self._allocations
         ]
-        if self._placement.runner == devices.SIMULATOR:
-            self._simulate(arguments, results)
+        if self._placement.runner not in ("cpu", "cuda"):  # it cannot run on PyTorch's memory
+            self._run_on_copies(arguments, results)
         else:
             self._run(arguments, results)
         for position in self._updated:
@@ -108,7 +107,7 @@ class Invocation:
         _held, slots = scratch_for(self._binding, self._placement.memory, stream)
         self._executable.run_at(self._binding, addresses + self._constant_addresses + slots, stream or 0)
 
-    def _simulate(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+    def _run_on_copies(self, arguments: list[torch.Tensor], results: list[torch.Tensor]) -> None:
         values = self._model(*_in_storage_order(arguments, self._inputs), *self._size_carriers)
         for result, value in zip(_in_storage_order(results, self._results), values, strict=True):
             arrays.to_host(result)[...] = value
