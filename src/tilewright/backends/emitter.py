@@ -129,7 +129,7 @@ class Emitter(FunctionWriter, abc.ABC):
         for operation in block:
             match operation:
                 case ir.Constant(result, bits):
-                    self.write(result, _constant(result.dtype, bits))
+                    self.write(result, constant(result.dtype, bits))
                 case ir.IndexOf(result, index):
                     self.write(result, self.index(index, register_type(result.dtype)))
                 case ir.Test(result, bounds):
@@ -279,7 +279,7 @@ class Emitter(FunctionWriter, abc.ABC):
         return self.convert("bitcast", self.binary("or", truncated, changed), "float")
 
 
-def _constant(dtype: DType, bits: bytes) -> Operand:
+def constant(dtype: DType, bits: bytes) -> Operand:
     if dtype.is_float and dtype is dtype.computed:
         double = float(np.frombuffer(bits, dtype.numpy)[0])
         return Operand(register_type(dtype), f"0x{struct.pack('>d', double).hex().upper()}")

@@ -2,24 +2,17 @@
 
 from collections.abc import Sequence
 
-from tilewright.backends.emitter import NAME, Emitter, accessed_type, kind_of, memory_type
+from tilewright.backends.emitter import NAME, memory_type
+from tilewright.backends.gpu import GpuEmitter
 from tilewright.backends.llvm_text import Operand
 from tilewright.buffers import Buffer, Space, TensorMap
 from tilewright.dtypes import DType
-from tilewright.graph.ir import REPLACE
-from tilewright.indexing.expression import ZERO, Index
-from tilewright.indexing.layout import element_of
+from tilewright.indexing.expression import Index
 from tilewright.targets import Target
 from tilewright.thread import ir
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l", "ptr addrspace(1)": "l"}
 _SPACES = {Space.GLOBAL: "global", Space.STAGED: "shared"}
-# For floats, signed integers and unsigned integers. LLVM makes a loop of those that the hardware lacks.
-_ATOMICS = {
-    "add": ("fadd", "add", "add"),
-    "maximum": ("fmaximum", "max", "umax"),
-    "minimum": ("fminimum", "min", "umin"),
-}
 _ROUGH = {
     "rough_exp2": "call float @llvm.nvvm.ex2.approx.ftz.f32({})",
     "rough_reciprocal": "call float @llvm.nvvm.rcp.approx.ftz.f({})",
@@ -72,7 +65,9 @@ def _exact_bfloat16(value: Operand) -> Operand | None:
     return value._replace(element="bfloat") if is_exact and not 0 < int(value.text, 16) >> 52 & 0x7FF < 897 else None
 
 
-class NvidiaEmitter(Emitter):
+class NvidiaEmitter(GpuEmitter):
+    device_scope = "device"
+
     def __init__(self, kernel: ir.Kernel, target: Target) -> None:
         super().__init__(kernel, target)
         self._narrow_forms: dict[Operand, Operand] = {}  # of floats that were bfloat16
@@ -83,20 +78,7 @@ class NvidiaEmitter(Emitter):
         parameters = [
             f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{n}' for n in range(len(kernel.tensor_maps))
         ]
-        for number, buffer in enumerate(kernel.parameters):
-            self.pointers[buffer] = Operand("ptr addrspace(1)", f"%buffer{number}")
-            parameters.append(str(self.pointers[buffer]))
-        for number, symbol in enumerate(kernel.sizes):
-            self.bind(symbol, Operand("i64", f"%size{number}"))
-            parameters.append(f"i64 %size{number}")
-        self.bind(ir.IS_INDEPENDENT, Operand("i64", "%is_independent"))
-        self.bind(ir.AHEAD_SHARE, Operand("i64", "%ahead_share"))
-        self.pointers[ir.AHEAD] = Operand("ptr addrspace(1)", "%ahead")
-        parameters += "i64 %is_independent", str(self.pointers[ir.AHEAD]), "i64 %ahead_share"
-        for buffer, offset in kernel.staged.items():
-            self.pointers[buffer] = self.emit(
-                "ptr addrspace(3)", f"getelementptr i8, ptr addrspace(3) @staged, i32 {offset}"
-            )
+        parameters += self.bind_parameters()
 
         thread, workgroup = (
             self.emit("i32", f"call i32 @llvm.nvvm.read.ptx.sreg.{name}.x()") for name in ("tid", "ctaid")
@@ -138,87 +120,43 @@ class NvidiaEmitter(Emitter):
             else [self.emit(x, f"extractvalue {value}, {n}") for n, x in enumerate(outputs)]
         )
 
-    def _first_address(self, buffer: Buffer, offset: Index, width: int) -> Operand:
-        return self.address(buffer, offset.substitute({element_of(width): ZERO}))
-
-    def _words(self, value: Operand, size: int) -> list[Operand]:
-        """A value of `size` bytes in as few registers as hold it."""
-        if size < 4:
-            return [self.convert("zext", self.convert("bitcast", value, f"i{8 * size}", 1), "i16")]
-        words = self.convert("bitcast", value, "i32", size // 4)
-        return [self.slice(words, n, 1) for n in range(words.width)]
-
-    def _from_words(self, words: list[Operand], size: int, element: str, width: int) -> Operand:
-        joined = self.convert("trunc", words[0], f"i{8 * size}") if size < 4 else self.join(words)
-        return self.convert("bitcast", joined, element, width)
-
     def _predicated(self, verb: str, buffer: Buffer, offset: Index, width: int) -> tuple[str, Operand, int]:
         """The mnemonic, the address's register and its immediate."""
         size = width * buffer.dtype.bytes
-        pointer = self._first_address(buffer, offset - offset.offset, width)
+        pointer = self.first_address(buffer, offset - offset.offset, width)
         if buffer.space is Space.STAGED:
             pointer = self.convert("ptrtoint", pointer, "i32")
         kind = f"v{size // 4}.b32" if size > 4 else f"b{8 * size}"
         immediate = offset.offset * buffer.dtype.bytes
         if abs(immediate) >= 2**31:
-            pointer, immediate = self._first_address(buffer, offset, width), 0
+            pointer, immediate = self.first_address(buffer, offset, width), 0
         return f"{verb}.{_SPACES[buffer.space]}.{kind}", pointer, immediate
 
-    def load(self, load: ir.Load) -> Operand:
+    def masked_load(self, load: ir.Load) -> Operand:
+        """A predicate, where LLVM would make a branch."""
         buffer, width = load.buffer, load.result.width
         size, element = width * buffer.dtype.bytes, memory_type(buffer.dtype)
-        if not load.bounds:
-            pointer = self._first_address(buffer, load.offset, width)
-            return self.emit(element, f"load {accessed_type(buffer, width)}, {pointer}, align {size}", width)
-        # A predicate, where LLVM would make a branch.
         mnemonic, pointer, immediate = self._predicated("ld", buffer, load.offset, width)
         zeros = [Operand("i32" if size >= 4 else "i16", "0")] * max(1, size // 4)
         text = f"@${2 * len(zeros) + 1} {mnemonic} {_placeholders(0, len(zeros))}, [${2 * len(zeros)}+{immediate}];"
         words = self._assembly(
             text, [*zeros, pointer, self.test(load.bounds)], [zero.element for zero in zeros], len(zeros)
         )
-        return self._from_words(words, size, element, width)
+        return self.from_words(words, size, element, width)
 
-    def store(self, store: ir.Store, value: Operand) -> None:
+    def masked_store(self, store: ir.Store, value: Operand) -> None:
         size = value.width * store.buffer.dtype.bytes
-        if store.combiner and store.combiner != REPLACE:
-            with self.when(self.test(store.bounds)):
-                self._update(store.combiner, store.buffer.dtype, self.address(store.buffer, store.offset), value)
-            return
-        if not store.bounds:
-            self.lines.append(
-                f"store {value}, {self._first_address(store.buffer, store.offset, value.width)}, align {size}"
-            )
-            return
         mnemonic, pointer, immediate = self._predicated("st", store.buffer, store.offset, value.width)
-        words = self._words(value, size)
+        words = self.words(value, size)
         self._assembly(
             f"@$0 {mnemonic} [$1+{immediate}], {_placeholders(2, len(words))};",
             [self.test(store.bounds), pointer, *words],
         )
 
-    def _update(self, combiner: str, dtype: DType, pointer: Operand, value: Operand) -> None:
-        order = 'syncscope("device") monotonic'
-        if opcodes := _ATOMICS.get(combiner):
-            self.lines.append(f"{self.fresh()} = atomicrmw {opcodes[kind_of(dtype)]} {pointer}, {value} {order}")
-            return
-        word, retry, done = f"i{8 * dtype.bytes}", self.fresh("retry"), self.fresh("done")
-        first, before, seen = self.emit(word, f"load {word}, {pointer}"), self.label, self.fresh()
-        self.lines.append(f"br label %{retry}")
-        self.begin(retry)
-        old = self.emit(word, f"phi {word} [{first.text}, %{before}], [{seen}, %{retry}]")
-        new = self.convert(
-            "bitcast", self.arithmetic(combiner, dtype, [self.convert("bitcast", old, value.element), value]), word
-        )
-        outcome = self.emit(f"{{{word}, i1}}", f"cmpxchg {pointer}, {old}, {new} {order} monotonic")
-        self.lines.append(f"{seen} = extractvalue {outcome}, 0")
-        self.lines.append(f"br {self.emit('i1', f'extractvalue {outcome}, 1')}, label %{done}, label %{retry}")
-        self.begin(done)
-
     def widen_bfloat16(self, value: Operand) -> Operand:
         if value.width == 1:
             return super().widen_bfloat16(value)
-        pairs = self._words(value, 2 * value.width)
+        pairs = self.words(value, 2 * value.width)
         halves = [half for pair in pairs for half in (self.binary("shl", pair, 16), self.binary("and", pair, -(2**16)))]
         wide = self.convert("bitcast", self.join(halves), "float")
         self._narrow_forms[wide] = self.convert("bitcast", value, "bfloat")
@@ -235,10 +173,10 @@ class NvidiaEmitter(Emitter):
         )
         return self.slice(self.join([self.convert("bitcast", pair, "i16") for pair in pairs]), 0, value.width)
 
+    def rough(self, name: str, value: Operand) -> Operand:
+        return self.emit("float", _ROUGH[name].format(value))
+
     def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
-        if name in _ROUGH:
-            elements = (self.slice(operands[0], n, 1) for n in range(operands[0].width))
-            return self.join([self.emit("float", _ROUGH[name].format(x)) for x in elements])
         result = super().arithmetic(name, dtype, operands)
         if dtype is DType.FLOAT32 and name in _PACKED:
             # If it is then rounded, one instruction on pairs gives the same bits. LLVM drops the form that is unused.
@@ -262,7 +200,7 @@ class NvidiaEmitter(Emitter):
         operands, attributes = list(map(self._operand, intrinsic.operands)), intrinsic.attributes
         match intrinsic.name:
             case "shuffle_xor":
-                self._shuffle(operands[0], intrinsic.results[0], attributes["mask"])
+                self.shuffle(operands[0], intrinsic.results[0], attributes["mask"])
             case "elect":
                 self.write(intrinsic.results[0], self._assembly("elect.sync _|$0, -1;", [], ["i1"])[0])
             case "set_registers":
@@ -308,16 +246,8 @@ class NvidiaEmitter(Emitter):
             joined = self.join([next(results) for _ in range(count)])
             self.write(register, self.convert("bitcast", joined, memory_type(register.dtype), register.width))
 
-    def _shuffle(self, value: Operand, result: ir.Value, mask: int) -> None:
-        def exchanged(word: Operand) -> Operand:
-            wide = self.convert("zext", word, "i32")
-            return self.convert(
-                "trunc", self._assembly(f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [wide], ["i32"])[0], word.element
-            )
-
-        size, element = result.width * result.dtype.bytes, memory_type(result.dtype)
-        words = list(map(exchanged, self._words(self.convert("zext", value, element), size)))
-        self.write(result, self.convert("trunc", self._from_words(words, size, element, result.width), value.element))
+    def exchange(self, word: Operand, mask: int) -> Operand:
+        return self._assembly(f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [word], ["i32"])[0]
 
     def _bulk_load(self, intrinsic: ir.Intrinsic, operands: list[Operand]) -> None:
         tensor_map, mask = intrinsic.operands[0], intrinsic.attributes["multicast"]

@@ -29,10 +29,10 @@ def emit_lane_mma(lane: Lane, mma: Mma) -> None:
             values, each = load(lane, view, operand, [(x, depth) for x in starts]), operand.count(Level.REGISTER)
             held.append({start: values[n * each :][:each] for n, start in enumerate(starts)})
         for first, (row, column) in corners.items():
+            left, right = held[0][row], held[1][column]
             lane.builder.call(
                 "lane_mma",
-                *held[0][row],
-                *held[1][column],
+                *(right + left if instruction.is_transposed else left + right),
                 results=registers[first : first + count],
                 instruction=instruction.name,
                 dtype=mma.right.buffer.dtype,

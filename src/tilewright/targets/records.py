@@ -27,6 +27,7 @@ class MatrixInstruction:
     column_digits: tuple[Digit, ...]  # of `column_step` columns
     # How lanes hold the left and the right operand, each with the depth second. With none, it reads staged memory.
     operands: tuple[Layout, ...] = ()
+    is_transposed: bool = False  # it takes the right operand first, so that a lane's results run along a row
     loads_blocks: bool = False  # one load fills four such registers, each with a square of `BLOCK_SIDE`, either way up
 
     def accumulator_layout(self, teams: tuple[int, int], tile: tuple[int, int]) -> Layout:

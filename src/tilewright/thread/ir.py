@@ -161,7 +161,7 @@ INTRINSICS = {
     "async_commit": "",
     "async_wait": "",
     "load_blocks": "Address",  # four squares, whose rows the lanes name
-    "lane_mma": "Value ...",  # the left operand's registers, then the right one's
+    "lane_mma": "Value ...",  # the registers of its first operand, then those of its second
     "hold_order": "",  # keeps the assembler from moving a wait up, past work that should overlap what it waits for
     "mma_fence": "",
     "mma": "Index Index",
