@@ -40,7 +40,7 @@ _OF_COPIES, _OF_READS = (f'!{{!{{!"{name}", !{{!"staged"}}}}}}' for name in ("co
 
 
 class AmdEmitter(GpuEmitter):
-    device_scope = "agent"
+    device_scope, variable_space = "agent", "addrspace(5)"
 
     def definition(self) -> str:
         kernel, lanes = self.kernel, self.target.lanes

@@ -61,6 +61,8 @@ def register_type(dtype: DType) -> str:
 
 
 class Emitter(FunctionWriter, abc.ABC):
+    variable_space: str | None = None  # the address space of mutable values, unless it is the default
+
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__()
         self.kernel, self.target = kernel, target
@@ -97,7 +99,12 @@ class Emitter(FunctionWriter, abc.ABC):
 
     def read(self, value: Value) -> Operand:
         known = self._values[value]
-        return self.emit(known.element, f"load {known.type}, ptr {known.text}", known.width) if value.mutable else known
+        if not value.mutable:
+            return known
+        return self.emit(known.element, f"load {known.type}, {self._variable(value)}", known.width)
+
+    def _variable(self, value: Value) -> Operand:
+        return Operand(f"ptr {self.variable_space}" if self.variable_space else "ptr", self._values[value].text)
 
     def write(self, value: Value, operand: Operand) -> None:
         operand = self.splat(operand, value.width)
@@ -106,8 +113,9 @@ class Emitter(FunctionWriter, abc.ABC):
             return
         if value not in self._values:
             self._values[value] = operand._replace(text=self.fresh("%variable"))
-            self.entry.append(f"{self._values[value].text} = alloca {operand.type}")
-        self.lines.append(f"store {operand}, ptr {self._values[value].text}")
+            space = f", {self.variable_space}" if self.variable_space else ""
+            self.entry.append(f"{self._values[value].text} = alloca {operand.type}{space}")
+        self.lines.append(f"store {operand}, {self._variable(value)}")
 
     def address(self, buffer: Buffer, offset: Index) -> Operand:
         """The constant part is added last, so that it can become an instruction's immediate."""

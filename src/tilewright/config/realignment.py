@@ -1,4 +1,4 @@
-"""Copies an operand that the copy engine cannot address into a buffer that it can.
+"""Copies an operand that the copy engine cannot address, or lanes cannot load in vectors, into a buffer that suits.
 
 That serves rows of 35 or 1003 elements, channels-first images, and operands that must be converted. One pass over the
 operand at full occupancy is much cheaper than a few lanes fetching it again for every tile, unless the work is tiny.
@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.copies import Axis, Side, axes_of, plan_copy
-from tilewright.config.staged import LINE_BYTES
+from tilewright.config.staged import LINE_BYTES, lane_access
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_of
 from tilewright.graph import scalar
@@ -20,11 +20,12 @@ from tilewright.graph.scalar import Contract, Load, Scalar
 from tilewright.indexing.expression import ONE, Index, Symbol, product, round_up, total, variable
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bound, Bounds, IndexMap, extents, flat_position, linearize, trip_count
-from tilewright.targets import CopyEngine, Target
+from tilewright.targets import Target
 
 _BOX = 64
 _STEP_BYTES = 32
 _NARROW_ROW_BYTES = 16
+_LEAST_VECTOR_BYTES = 8
 _TINY_DEPTH, _TINY_TILE = 128, 64 * 64
 
 
@@ -34,23 +35,27 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
     for call in calls:
         for side in range(2):
             contraction = call.dispatch.contraction
-            if not contraction or not target.copy_engine or _is_tiny(call.dispatch, contraction, target):
+            if not contraction or _is_tiny(call.dispatch, contraction, target):
                 break
+            if not target.copy_engine and not target.matrix_for(contraction.left.dtype):
+                break  # fused multiply-adds are slow enough to hide narrow loads
             operand = contraction.node.children[side]
             free = contraction.columns if operand is contraction.right else contraction.rows
             sources = {buffer_of(load): call.arguments[buffer_of(load)] for load in scalar.loads(operand)}
             if all(isinstance(source, Constant) for source in sources.values()):
                 continue  # it will be packed
-            if _is_addressable(target.copy_engine, operand, free, contraction):
+            if _is_addressable(target, operand, free, contraction):
                 continue
             if not (plan := _plan(f"aligned{side}", operand, free, contraction)):
                 continue
             copy, load, minor = plan
+            dispatch = simplify_loops(call.dispatch.with_reduction(_reading(contraction.node, operand, load, minor)))
+            if not target.copy_engine and isinstance(operand, Load) and not _gains_vectors(dispatch, load):
+                continue
             key = (copy, *sources.values())
             if key not in copies:
                 copies[key] = Tensor(call.name, load.dtype, load.source.shape)
                 realigned.append(Call(f"{call.name}: aligned operand", copy, {**sources, buffer_of(load): copies[key]}))
-            dispatch = simplify_loops(call.dispatch.with_reduction(_reading(contraction.node, operand, load, minor)))
             call = call.with_dispatch(dispatch, {buffer_of(load): copies[key]})
         realigned.append(call)
     return realigned
@@ -84,10 +89,28 @@ def _is_tiny(dispatch: Dispatch, contraction: Contraction, target: Target) -> bo
     return is_shallow and trip_count(dispatch.loops).is_below(target.units * _TINY_TILE)
 
 
-def _is_addressable(engine: CopyEngine, operand: Scalar, free: Loops, contraction: Contraction) -> bool:
-    depth = contraction.depth
+def _has_vectors(operand: Load, free: Loops, depth: Loops) -> bool:
+    runs = Run(free, LINE_BYTES // operand.dtype.bytes), Run(depth)
+    return max(lane_access(operand, runs, minor).width for minor in (0, 1)) * operand.dtype.bytes >= _LEAST_VECTOR_BYTES
+
+
+def _gains_vectors(dispatch: Dispatch, copied: Load) -> bool:
+    """It does not where a depth of unknown length must still be masked element by element."""
+    contraction = dispatch.contraction
+    assert contraction
+    sides = (contraction.left, contraction.rows), (contraction.right, contraction.columns)
+    return any(
+        isinstance(x, Load) and x.source is copied.source and _has_vectors(x, free, contraction.depth)
+        for x, free in sides
+    )
+
+
+def _is_addressable(target: Target, operand: Scalar, free: Loops, contraction: Contraction) -> bool:
+    depth, engine = contraction.depth, target.copy_engine
     if not isinstance(operand, Load) or operand.lookups:
         return False
+    if not engine:
+        return _has_vectors(operand, free, depth)
     width = LINE_BYTES // operand.dtype.bytes
     step = width // 4 if depth[-1].extent.alignment % (width // 4) == 0 else width
     along_depth = Side(Run(free), _BOX, _BOX), Side(Run(depth, step), width, step, needs_zeros=True)

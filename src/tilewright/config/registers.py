@@ -67,7 +67,7 @@ def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
     for operand in operands:
         loads = scalar.loads(operand.value)
         accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
-        words = sum(-(-operand.access_bytes // operand.value.dtype.bytes * x.dtype.bytes // 4) for x in loads)
+        words = sum(-(-operand.access.width * x.dtype.bytes // 4) for x in loads)
         for_places = sum(2 + len(load.map.bounds) for load in loads)
         held += accesses * (for_places + (0 if operand.is_copied_asynchronously(schedule.target) else words))
     return _WORKING + held

@@ -7,6 +7,7 @@ import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tilewright.buffers import TensorMap
 from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
@@ -14,15 +15,22 @@ from tilewright.config.lowering import Pair
 from tilewright.dispatch.ir import Result, buffer_of
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, ceil_divide, variable
+from tilewright.indexing.expression import ONE, Index, ceil_divide, round_up, variable
 from tilewright.indexing.layout import PanelLayout, Swizzle, element_of
 from tilewright.indexing.loops import Run
-from tilewright.indexing.maps import IndexMap
+from tilewright.indexing.maps import Bound, Bounds, IndexMap, open_bounds
 from tilewright.targets import CopyEngine, Target
 
 STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
 LINE_BYTES = 128  # all banks once, and a line of the cache
 _ACCESS_BYTES = 16  # one lane's widest access
+
+
+class Access(NamedTuple):
+    """How lanes fetch an operand."""
+
+    width: int  # the elements that one load takes
+    grain: int  # what the free run may be rounded up to
 
 
 @dataclass(frozen=True)
@@ -65,12 +73,16 @@ class Staged:
         return maps
 
     @property
+    def access(self) -> Access:
+        return lane_access(self.value, self.runs, self.minor_axis)
+
+    @property
     def access_bytes(self) -> int:
-        """How much of the value a lane can fetch with one load of each source."""
-        return (
-            access_width(self.value, self.runs[1 - self.minor_axis], self.runs[self.minor_axis])
-            * self.value.dtype.bytes
-        )
+        return self.access.width * self.value.dtype.bytes
+
+    def bounds(self, position: tuple[Index, Index]) -> Bounds:
+        """Outside them, lanes fill in zeros."""
+        return _rounded_up(self.runs[0].bounds(position[0]), self.access.grain) + self.runs[1].bounds(position[1])
 
     def is_copied_asynchronously(self, target: Target) -> bool:
         copy, load = target.async_copy, self.value
@@ -83,29 +95,37 @@ class Staged:
         return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
 
 
-@functools.lru_cache(maxsize=1024)
-def access_width(value: Scalar, major: Run, minor: Run) -> int:
-    """The most neighbours along `minor` that are contiguous and aligned in every source, and share their masks."""
+def _rounded_up(bounds: Bounds, grain: int) -> Bounds:
+    return open_bounds(Bound(bound.position, round_up(bound.extent, grain)) for bound in bounds)
 
-    def is_whole(width: int) -> bool:
+
+@functools.lru_cache(maxsize=1024)
+def lane_access(value: Scalar, runs: tuple[Run, Run], minor: int) -> Access:
+    """The widest vector along the minor run that is contiguous and aligned in every source, and has one mask."""
+
+    def is_whole(width: int, grain: int) -> bool:
         element = element_of(width)
-        position = variable("vector", ceil_divide(minor.extent, width)) * width + element
-        values = major.values(variable("major", major.extent)) | minor.values(position)
-        bounds = list(minor.bounds(position))
+        position = variable("vector", ceil_divide(runs[minor].extent, width)) * width + element
+        values = runs[1 - minor].values(variable("major", runs[1 - minor].extent)) | runs[minor].values(position)
+        bounds = _rounded_up(runs[minor].bounds(position), grain)
         for load in scalar.loads(scalar.substitute(value, values)):
             offset = load.map.indices[0]
             if element in load.symbols and (offset.stride(element) is not ONE or (offset - element).alignment % width):
                 return False
             bounds += load.map.bounds
-        starts = ((x.position - element, x.extent) for x in bounds if element in x.position.symbols)
+        edges = ((x.position - element, x.extent) for x in bounds if element in x.position.symbols)
         return all(
-            element not in at.symbols and math.gcd(at.alignment, end.alignment) % width == 0 for at, end in starts
+            element not in at.symbols and math.gcd(at.alignment, end.alignment) % width == 0 for at, end in edges
         )
 
     width = _ACCESS_BYTES // value.dtype.bytes
-    while width > 1 and not is_whole(width):
+    # What lies past the end of the free run reaches no result, so a last vector need only stay within its buffer.
+    is_padded = isinstance(value, Load) and not value.lookups and buffer_of(value).size.alignment % width == 0
+    if minor == 0 and is_padded and is_whole(width, width):
+        return Access(width, width)
+    while width > 1 and not is_whole(width, 1):
         width //= 2
-    return width
+    return Access(width, 1)
 
 
 def _stage(

@@ -121,8 +121,8 @@ class Stage:
             )
             major, minor = row % panels.major, row // panels.major * panels.panel_width + column
         position = self._in_run_order(major, minor)
-        sides = zip(self.staged.runs, self.corner, position, strict=True)
-        value = scalar.masked(self.read_in_place(*position), sum((run.bounds(x + at) for run, x, at in sides), ()))
+        bounds = self.staged.bounds((self.corner[0] + position[0], self.corner[1] + position[1]))
+        value = scalar.masked(self.read_in_place(*position), bounds)
         store = Store(layout, self.buffer, self.filled_start + offset, inside, value)
         if is_asynchronous and isinstance(value, scalar.Load):
             return Transfer(copy=(Copy(store),))
