@@ -122,6 +122,10 @@ def _load(device: str, program: Program) -> Executable:
         from tilewright.runtime.vulkan import PlannedVulkanExecutable
 
         return PlannedVulkanExecutable(program, segments)
+    if device == "hip":
+        from tilewright.runtime.hip import PlannedHipExecutable
+
+        return PlannedHipExecutable(program, segments)
     from tilewright.runtime.cuda_control import PlannedCudaExecutable
 
     return PlannedCudaExecutable(program, segments)

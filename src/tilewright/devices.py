@@ -17,14 +17,20 @@ from tilewright.runtime.cpu import CpuExecutable
 from tilewright.runtime.pool import thread_count
 from tilewright.simulator.executable import SimulatedExecutable
 from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, VULKAN, Target
+from tilewright.targets.amd import GFX942
 from tilewright.targets.nvidia import NVIDIA_GPUS, card_problem
 
 if TYPE_CHECKING:
     from tilewright.runtime.cuda_driver import Device
 
-ALIASES = {"auto": "the best device present", "cpu": "this machine's CPU", "cuda": "the NVIDIA GPU present"}
+ALIASES = {
+    "auto": "the best device present",
+    "cpu": "this machine's CPU",
+    "cuda": "the NVIDIA GPU present",
+    "hip": "the AMD GPU present",
+}
 SIMULATOR = "sim"
-_GPU_DEVICES = {SM_90A.triple: "cuda", VULKAN.triple: "vulkan"}
+_GPU_DEVICES = {SM_90A.triple: "cuda", GFX942.triple: "hip", VULKAN.triple: "vulkan"}
 _DEVICES = "cpu", *_GPU_DEVICES.values()
 _NEEDED_FEATURES = {
     AVX512.name: ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"),
@@ -43,6 +49,14 @@ def _card() -> Device:
     return open_device()
 
 
+def _amd_card() -> Target:
+    from tilewright.runtime.hip import architecture
+
+    if not (target := TARGETS.get(architecture())):
+        raise Error(f"no target serves this AMD GPU, a {architecture()}; use target='vulkan' or 'cpu'")
+    return target
+
+
 def _native_device(target: Target) -> str:
     return "cpu" if target.is_cpu else _GPU_DEVICES[target.triple]
 
@@ -51,6 +65,8 @@ def _gpu_problem(target: Target) -> str | None:
     """Raises an error if there is no such device at all."""
     if _native_device(target) == "cuda":
         return card_problem(target, _card().capability, _card().shared_bytes)
+    if _native_device(target) == "hip":
+        return None if _amd_card().name == target.name else f"this AMD GPU is a {_amd_card().name}"
     from tilewright.runtime.vulkan_adapter import open_adapter
 
     open_adapter()
@@ -97,6 +113,8 @@ def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
         name = "cpu" if device is None and all(map(hardware_problem, NVIDIA_GPUS)) else "cuda"
     if name == "cuda" and device != SIMULATOR:
         target = _present_card()
+    elif name == "hip":
+        target = GFX942 if device == SIMULATOR else _amd_card()
     else:
         target = _host_cpu() if name == "cpu" else TARGETS.get(name, SM_90A)
     if target.is_cpu:
@@ -122,6 +140,10 @@ def load(device: str, program: Program) -> Executable:
         from tilewright.runtime.vulkan import VulkanExecutable
 
         return VulkanExecutable(program)
+    if device == "hip":
+        from tilewright.runtime.hip import HipExecutable
+
+        return HipExecutable(program)
     from tilewright.runtime.cuda import CudaExecutable
 
     return CudaExecutable(program)

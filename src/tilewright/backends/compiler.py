@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import llvmlite
 
+from tilewright.backends.amd import AmdEmitter, link_code_object
 from tilewright.backends.cpu import CpuEmitter
 from tilewright.backends.emitter import Emitter
 from tilewright.backends.nvidia import NvidiaEmitter
@@ -23,12 +24,13 @@ from tilewright.backends.spirv.emitter import SpirvEmitter
 from tilewright.backends.workers import PACKAGE, SCRIPT, call_in_worker, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
-from tilewright.targets import VULKAN, Target
+from tilewright.targets import SM_90A, VULKAN, Target
+from tilewright.targets.amd import GFX942
 from tilewright.thread.ir import Kernel
 
 _DIGEST_BYTES = 32
 _FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
-_GPU_EMITTERS: dict[str, type[Emitter]] = {"nvptx64-nvidia-cuda": NvidiaEmitter}
+_GPU_EMITTERS: dict[str, type[Emitter]] = {SM_90A.triple: NvidiaEmitter, GFX942.triple: AmdEmitter}
 _are_prepared = threading.Event()
 
 
@@ -42,7 +44,9 @@ class Job(NamedTuple):
 
     @staticmethod
     def of(text: str, target: Target, level: int = 2) -> Job:
-        return Job(text, target.triple, target.processor, target.features, level, assembly=not target.is_cpu)
+        return Job(
+            text, target.triple, target.processor, target.features, level, assembly=target.triple == SM_90A.triple
+        )
 
 
 def cache_folder() -> Path:
@@ -74,7 +78,8 @@ def _cached_call(function: str, arguments: bytes, code: Path) -> Any:
 
 
 def compile_job(job: Job) -> bytes:
-    return bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+    code = bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+    return link_code_object(code) if job.triple == GFX942.triple and not job.assembly else code
 
 
 def prepare_workers(count: int) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.program import Kernel, Launch
+from tilewright.runtime.arguments import argument_words, table_positions
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.cuda_driver import call, driver, encode_tensor_map, open_device, relaxed_capture, release_with
 from tilewright.runtime.overlap import Overlap
@@ -61,7 +62,7 @@ class Step:
         self, launch: Launch, function: Function, binding: Binding, previous: Step | None, overlap: Overlap
     ) -> None:
         self.overlap = overlap
-        self.positions = *launch.arguments, launch.arguments[0] if overlap.fetched is None else overlap.fetched
+        self.positions = table_positions(launch, overlap)
         self.launch_record, self.function, self.binding = launch, function.handle, binding
         kernel, previous = launch.kernel, previous if function.awaits_dependencies else None
         self.config = driver.CUlaunchConfig()
@@ -105,14 +106,7 @@ class Step:
             encode_tensor_map(tensor_map, addresses[position], self.binding)
             for position, tensor_map in kernel.tensor_maps
         ]
-        *buffers, fetched = addresses
-        words = (
-            *buffers,
-            *map(self.binding, kernel.sizes),
-            self.overlap.is_independent,
-            fetched,
-            self.overlap.share_bytes,
-        )
+        words = argument_words(self.launch_record, self.overlap, self.binding, addresses)
         fields += (struct.pack("Q", word) for word in words)
         self.addresses, self._fields = addresses, list(map(ctypes.create_string_buffer, fields))
         self._pointers = (ctypes.c_void_p * len(fields))(*map(ctypes.addressof, self._fields))
