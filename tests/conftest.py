@@ -1,8 +1,12 @@
+import dataclasses
 import os
 
 import pytest
 
-from tilewright import api, devices
+from tilewright import api, devices, pipeline
+from tilewright.backends.compiler import CompileQueue
+from tilewright.config import selection
+from tilewright.config.candidates import candidates
 from tilewright.targets import SM_90A, TARGETS
 
 pytest.register_assert_rewrite("mutation", "support", "torch_support")
@@ -31,8 +35,9 @@ def gpu():
     return _on(SM_90A.name)
 
 
-@pytest.fixture(params=[name for name, target in TARGETS.items() if target.works_in_lockstep and target.matrix])
-def other_gpu(request):
+@pytest.fixture(params=["sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
+def lockstep_gpu(request):
+    """One for each matrix instruction that takes its operands from registers."""
     return _on(request.param)
 
 
@@ -52,3 +57,25 @@ def single_compile(monkeypatch):
         return remaining.pop()(*arguments, **keywords)
 
     monkeypatch.setattr(api, "compile_graph", compile_once)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Compiles contractions with the config that `choose` picks from the legal ones, on a chip of four units."""
+
+    def install(choose, splits=1):
+        def select(dispatch, target, split):
+            if not dispatch.contraction:
+                return selection.select_variants(dispatch, target, split)
+            config = choose([schedule.config for schedule in candidates(dispatch, target, splits > 1)])
+            return [selection.Variant(dataclasses.replace(config, splits=splits))]
+
+        def resolve(*names, resolve=devices.resolve):
+            target, device = resolve(*names)
+            return dataclasses.replace(target, units=4), device
+
+        monkeypatch.setattr(pipeline, "select_variants", select)
+        monkeypatch.setattr(CompileQueue, "rank", lambda *_: {})
+        monkeypatch.setattr(devices, "resolve", resolve)
+
+    return install

@@ -9,32 +9,6 @@ from driver_lines import check_convolution, check_product, random_inputs
 from support import check, model_of, normal
 
 import tilewright
-from tilewright import devices, pipeline
-from tilewright.backends.compiler import CompileQueue
-from tilewright.config import selection
-from tilewright.config.candidates import candidates
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Compiles contractions with the config that `choose` picks from the legal ones, on a chip of four units."""
-
-    def install(choose, splits=1):
-        def select(dispatch, target, split):
-            if not dispatch.contraction:
-                return selection.select_variants(dispatch, target, split)
-            config = choose([schedule.config for schedule in candidates(dispatch, target, splits > 1)])
-            return [selection.Variant(dataclasses.replace(config, splits=splits))]
-
-        def resolve(*names, resolve=devices.resolve):
-            target, device = resolve(*names)
-            return dataclasses.replace(target, units=4), device
-
-        monkeypatch.setattr(pipeline, "select_variants", select)
-        monkeypatch.setattr(CompileQueue, "rank", lambda *_: {})
-        monkeypatch.setattr(devices, "resolve", resolve)
-
-    return install
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -78,16 +78,27 @@ MODELS = {
 }
 
 
-def _ptx(proto, **options):
-    code = (kernel.code.decode() for kernel in tilewright.compile(proto, target="sm_90a", **options).program.kernels)
+def _ptx(proto, target="sm_90a", **options):
+    code = (kernel.code.decode() for kernel in tilewright.compile(proto, target=target, **options).program.kernels)
     return list(dict.fromkeys(code))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_it_assembles_cleanly(tmp_path, name):
-    for ptx in _ptx(MODELS[name](), precision="bf16" if name.startswith("bf16") else None):
+_OLDER = [
+    ("sm_80", "bf16 4096"),
+    ("sm_80", "bf16 bottlenecks"),
+    ("sm_80", "f32 odd"),
+    ("sm_86", "bf16 odd"),
+    ("sm_89", "f16 plain"),
+    ("sm_89", "bf16 linear"),
+    ("sm_89", "softmax"),
+]
+
+
+@pytest.mark.parametrize(("target", "name"), [*(("sm_90a", name) for name in MODELS), *_OLDER])
+def test_it_assembles_cleanly(tmp_path, target, name):
+    for ptx in _ptx(MODELS[name](), target, precision="bf16" if name.startswith("bf16") else None):
         (tmp_path / "kernel.ptx").write_text(ptx)
-        command = [_ptxas(), "--gpu-name=sm_90a", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
+        command = [_ptxas(), f"--gpu-name={target}", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
         result = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         assert result.returncode == 0, result.stdout
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", result.stdout)) == {"0"}, result.stdout
@@ -109,6 +120,15 @@ def test_a_large_matmul_uses_the_copy_engine_and_the_matrix_unit():
     assert "cp.async.bulk.tensor" in ptx
     assert "ld.global" not in ptx
     assert "fma." not in _reduction_loop(ptx, "wgmma.mma_async")
+
+
+def test_a_large_matmul_on_sm_80_keeps_copies_in_flight():
+    (ptx,) = _ptx(MODELS["bf16 4096"](), "sm_80")
+    loop = _reduction_loop(ptx, "mma.sync")
+    assert re.search(r"cp.async.wait_group [1-9].*ldmatrix.*cp.async.cg", loop, re.DOTALL)
+    assert len(re.findall(r"\bbra\b", loop)) <= 2
+    assert set(re.findall(r"(?:ld|st)\.global\S*", ptx)) <= {"st.global.v4.b32", "st.global.v2.b64"}
+    assert "griddepcontrol" not in ptx
 
 
 def test_a_float32_matmul_stays_in_float32():

@@ -18,17 +18,16 @@ from tilewright.indexing.layout import element_of
 from tilewright.targets.amd import BUFFER_REACH_BYTES
 from tilewright.thread import ir
 
-# LLVM's name for each instruction and operand type, the type that it wants the operands in, and its last arguments.
-_NO_BROADCAST = ", i32 0, i32 0, i32 0"
+# For each instruction and operand type: LLVM's name, and the type and width of the vectors that it takes.
 _MATRIX = {
-    ("mfma.16x16x16", DType.FLOAT16): ("mfma.f32.16x16x16f16", "half", _NO_BROADCAST),
-    ("mfma.16x16x16", DType.BFLOAT16): ("mfma.f32.16x16x16bf16.1k", "i16", _NO_BROADCAST),
-    ("mfma.16x16x32", DType.FLOAT16): ("mfma.f32.16x16x32.f16", "half", _NO_BROADCAST),
-    ("mfma.16x16x32", DType.BFLOAT16): ("mfma.f32.16x16x32.bf16", "bfloat", _NO_BROADCAST),
-    ("wmma.rdna3", DType.FLOAT16): ("wmma.f32.16x16x16.f16", "half", ""),
-    ("wmma.rdna3", DType.BFLOAT16): ("wmma.f32.16x16x16.bf16", "i16", ""),
-    ("wmma.rdna4", DType.FLOAT16): ("wmma.f32.16x16x16.f16", "half", ""),
-    ("wmma.rdna4", DType.BFLOAT16): ("wmma.f32.16x16x16.bf16", "i16", ""),
+    ("mfma.16x16x16.twice", DType.FLOAT16): ("mfma.f32.16x16x16f16", "half", 4),
+    ("mfma.16x16x16.twice", DType.BFLOAT16): ("mfma.f32.16x16x16bf16.1k", "i16", 4),
+    ("mfma.16x16x32", DType.FLOAT16): ("mfma.f32.16x16x32.f16", "half", 8),
+    ("mfma.16x16x32", DType.BFLOAT16): ("mfma.f32.16x16x32.bf16", "bfloat", 8),
+    ("wmma.rdna3", DType.FLOAT16): ("wmma.f32.16x16x16.f16", "half", 16),
+    ("wmma.rdna3", DType.BFLOAT16): ("wmma.f32.16x16x16.bf16", "i16", 16),
+    ("wmma.rdna4", DType.FLOAT16): ("wmma.f32.16x16x16.f16", "half", 8),
+    ("wmma.rdna4", DType.BFLOAT16): ("wmma.f32.16x16x16.bf16", "i16", 8),
 }
 # A descriptor's last word, by the lanes of a wave: 32-bit data, and on RDNA the check of raw offsets.
 _DESCRIPTOR_FLAGS = {64: 0x27000, 32: 0x31027000}
@@ -142,10 +141,13 @@ class AmdEmitter(GpuEmitter):
         self.lines += release, *waits, f"call void @llvm.amdgcn.{name}()", acquire
 
     def _mma(self, intrinsic: ir.Intrinsic) -> None:
-        name, element, modifiers = _MATRIX[intrinsic.attributes["instruction"], intrinsic.attributes["dtype"]]
+        name, element, width = _MATRIX[intrinsic.attributes["instruction"], intrinsic.attributes["dtype"]]
         first, second = (self.convert("bitcast", self.read(x), element) for x in ir.values_read(intrinsic))
         sums = self.join(list(map(self.read, intrinsic.results)))
-        sums = self._call("float", name, first, second, f"{sums}{modifiers}", width=sums.width)
+        no_broadcast = ["i32 0"] * 3 if name.startswith("mfma") else []
+        for start in range(0, first.width, width):
+            parts = (self.slice(x, start, width) for x in (first, second))
+            sums = self._call("float", name, *parts, sums, *no_broadcast, width=sums.width)
         for number, register in enumerate(intrinsic.results):
             self.write(register, self.slice(sums, number * register.width, register.width))
 

@@ -192,6 +192,10 @@ class ContractionSchedule:
         is_dense = stride is not None and (stride * load.dtype.bytes).is_below(_PAGE_BYTES)
         return is_dense and offset.stride(within) is ONE and offset.is_within(buffer_of(load).size)
 
+    def is_read_singly(self, operand: Staged) -> bool:
+        """A register of the matrix instruction runs along the depth, and only a load of blocks can turn a tile."""
+        return self.matrix is not None and not self.matrix.loads_blocks and operand.minor_axis == 0
+
     @property
     def has_lane_copies(self) -> bool:
         return any(operand.copy is None for operand in self.operands)

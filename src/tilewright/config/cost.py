@@ -197,8 +197,7 @@ class Estimate:
         sides = zip(schedule.operands, (1, self.products), config.grid[::-1], strict=True)
         for operand, count, readers in sides:
             size, loads = count * operand.layout.size * operand.value.dtype.bytes, scalar.loads(operand.value)
-            is_gathered = matrix and not matrix.loads_blocks and operand.minor_axis == 0
-            staging += size * (1 + readers * (4 if is_gathered else 1)) / LINE_BYTES
+            staging += size * (1 + readers * (4 if schedule.is_read_singly(operand) else 1)) / LINE_BYTES
             each = _ASYNCHRONOUS_ACCESS if operand.is_copied_asynchronously(target) else _ACCESS
             accesses = size / operand.access_bytes / target.lanes
             copying += accesses * sum(each + _MASK * len(load.map.bounds) for load in loads)

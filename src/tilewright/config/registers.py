@@ -12,6 +12,7 @@ _GRAIN, _MOST = 8, 248
 _WORKING = 40  # the least beside the accumulators, for addresses and the epilogue
 _FOR_A_TILE, _FOR_A_VECTOR = 32, 4  # that the epilogue reads from global memory: values, addresses and masks
 _FOR_AN_INSTRUCTION = 26  # what the assembler wants beside one instruction's accumulators, before any sharing
+_MOST_FOR_AN_ACCESS = 12  # an operand with many sources is worked out as they arrive
 _COMFORT = 24  # with this many to spare, nothing need be shared
 _COPYING_LANES, _ROOMY_PRODUCER, _TIGHT_PRODUCER = 104, 40, 32
 
@@ -58,10 +59,12 @@ def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
     """In lockstep, a lane holds operands of the products, and the addresses, masks and values of its copies."""
     (rows, columns), operands = schedule.config.subgroup, schedule.operands + schedule.twin_operands
     if matrix := schedule.matrix:
-        sides = zip((rows, columns * len(operands[1:])), matrix.operands, strict=True)
-        held = (
-            sum(count // x.shape[0] * x.count(Level.REGISTER) * x.count(Level.ELEMENT) for count, x in sides) * 3 // 4
-        )
+        held = 0
+        for count, layout, x in zip((rows, columns * len(operands[1:])), matrix.operands, operands, strict=False):
+            elements = count // layout.shape[0] * layout.count(Level.REGISTER) * layout.count(Level.ELEMENT)
+            # Half of the next instructions' pairs arrive early. So do all of a step's elements that are read singly.
+            singles = count * schedule.config.reduction // schedule.target.lanes if schedule.is_read_singly(x) else 0
+            held += max(elements * 3 // 4, singles)
     else:
         held = 4 * (rows // schedule.fma_lanes[0] + columns // schedule.fma_lanes[1])
     for operand in operands:
@@ -69,7 +72,8 @@ def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
         accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
         words = sum(-(-operand.access.width * x.dtype.bytes // 4) for x in loads)
         for_places = sum(2 + len(load.map.bounds) for load in loads)
-        held += accesses * (for_places + (0 if operand.is_copied_asynchronously(schedule.target) else words))
+        for_values = 0 if operand.is_copied_asynchronously(schedule.target) else words
+        held += accesses * min(_MOST_FOR_AN_ACCESS, for_places + for_values)
     return _WORKING + held
 
 

@@ -29,11 +29,11 @@ _INSTRUCTIONS = {
         lambda lane, i: (lane % 4 * 2 + (i & 1) + 8 * (i >= 2), lane >> 2),
         lambda lane, i: ((lane >> 2) + 8 * (i >= 2), lane % 4 * 2 + (i & 1)),
     ),
-    "mfma.16x16x16": _Instruction(
-        (16, 16, 16),
-        (4, 4, 4),
-        lambda lane, i: (lane % 16, lane // 16 * 4 + i),
-        lambda lane, i: (lane // 16 * 4 + i, lane % 16),
+    "mfma.16x16x16.twice": _Instruction(
+        (16, 16, 32),
+        (8, 8, 4),
+        lambda lane, i: (lane % 16, i // 4 * 16 + lane // 16 * 4 + i % 4),
+        lambda lane, i: (i // 4 * 16 + lane // 16 * 4 + i % 4, lane % 16),
         lambda lane, i: (lane // 16 * 4 + i, lane % 16),
     ),
     "mfma.16x16x32": _Instruction(

@@ -60,7 +60,8 @@ GFX942 = Target(  # with the sizes of an MI300X
     launch_cycles=6000,
     hertz=2.1e9,
     most_workgroups=2**22 - 1,  # a launch counts lanes, in 32 bits
-    matrix=_instruction("mfma.16x16x16", 1024, _vectors(4, 4), _vectors(4, 4)),
+    # Two at a time, so that a lane reads 16 bytes at once. That reorders the depth, but alike for both operands.
+    matrix=_instruction("mfma.16x16x16.twice", 1024, _vectors(4, 8), _vectors(4, 4)),
     banks=Banks(32, (runs_of(32, 64), runs_of(16, 64), _quads(64, *_CROSSED))),
     lane_registers=256,
     groups_loads=True,
@@ -99,7 +100,7 @@ GFX1201 = dataclasses.replace(  # an RX 9070 XT
     units=32,
     memory_bytes_per_cycle=215,
     hertz=2.97e9,
-    # The hardware takes the depth in another order, but in the same one for both operands.
+    # Here too the hardware takes the depth in another order.
     matrix=_instruction("wmma.rdna4", 1024, _vectors(2, 8), _vectors(2, 8)),
     banks=Banks(32, (runs_of(32, 32), runs_of(16, 32), runs_of(8, 32))),
 )
