@@ -170,5 +170,13 @@ def link_code_object(relocatable: bytes) -> bytes:
         raise Error("compiling for an AMD GPU needs a linker: pip install 'tilewright[amd]'")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.o").write_bytes(relocatable)
-        command = [Path(package.origin).with_name("zig"), "ld.lld", "-shared", "--no-undefined", "kernel.o", "-o", "-"]
+        command = [
+            str(Path(package.origin).with_name("zig")),
+            "ld.lld",
+            "-shared",
+            "--no-undefined",
+            "kernel.o",
+            "-o",
+            "-",
+        ]
         return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
