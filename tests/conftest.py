@@ -1,9 +1,13 @@
+import dataclasses
 import os
 
 import pytest
 
-from tilewright import api, devices
-from tilewright.targets import SM_90A
+from tilewright import api, devices, pipeline
+from tilewright.backends.compiler import CompileQueue
+from tilewright.config import selection
+from tilewright.config.candidates import candidates
+from tilewright.targets import SM_90A, TARGETS
 
 pytest.register_assert_rewrite("mutation", "support", "torch_support")
 os.environ["TILEWRIGHT_VERIFY"] = "1"
@@ -16,20 +20,31 @@ def _private_cache(tmp_path_factory):
     os.environ["TILEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-def _gpu():
-    """Hopper kernels run on a Hopper GPU if there is one, and otherwise in the simulator."""
-    return {"target": "sm_90a", "device": "sim" if devices.hardware_problem(SM_90A) else "cuda"}
+def pytest_addoption(parser):
+    parser.addoption("--gpu", default=SM_90A.name, choices=TARGETS, help="the GPU target of tests that any should pass")
+
+
+def _on(name):
+    """A GPU's kernels run on it if it is there, and otherwise in the simulator."""
+    target, device = devices.resolve(name, None)
+    return {"target": name, "device": "sim" if devices.hardware_problem(target) else device}
 
 
 @pytest.fixture
 def gpu():
-    return _gpu()
+    return _on(SM_90A.name)
+
+
+@pytest.fixture(params=["sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
+def lockstep_gpu(request):
+    """One for each matrix instruction that takes its operands from registers."""
+    return _on(request.param)
 
 
 @pytest.fixture(params=["cpu", "gpu"])
 def where(request):
     """Keyword arguments of `tilewright.compile`."""
-    return {"target": "cpu"} if request.param == "cpu" else _gpu()
+    return {"target": "cpu"} if request.param == "cpu" else _on(request.config.getoption("gpu"))
 
 
 @pytest.fixture
@@ -42,3 +57,25 @@ def single_compile(monkeypatch):
         return remaining.pop()(*arguments, **keywords)
 
     monkeypatch.setattr(api, "compile_graph", compile_once)
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Compiles contractions with the config that `choose` picks from the legal ones, on a chip of four units."""
+
+    def install(choose, splits=1):
+        def select(dispatch, target, split):
+            if not dispatch.contraction:
+                return selection.select_variants(dispatch, target, split)
+            config = choose([schedule.config for schedule in candidates(dispatch, target, splits > 1)])
+            return [selection.Variant(dataclasses.replace(config, splits=splits))]
+
+        def resolve(*names, resolve=devices.resolve):
+            target, device = resolve(*names)
+            return dataclasses.replace(target, units=4), device
+
+        monkeypatch.setattr(pipeline, "select_variants", select)
+        monkeypatch.setattr(CompileQueue, "rank", lambda *_: {})
+        monkeypatch.setattr(devices, "resolve", resolve)
+
+    return install

@@ -9,20 +9,28 @@ import os
 import pickle
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 
+from tilewright.backends.amd import AmdEmitter, link_code_object
+from tilewright.backends.cpu import CpuEmitter
+from tilewright.backends.emitter import Emitter
+from tilewright.backends.nvidia import NvidiaEmitter
+from tilewright.backends.spirv.emitter import SpirvEmitter
 from tilewright.backends.workers import PACKAGE, SCRIPT, call_in_worker, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
-from tilewright.targets import Target
+from tilewright.targets import SM_90A, VULKAN, Target
+from tilewright.targets.amd import GFX942
+from tilewright.thread.ir import Kernel
 
 _DIGEST_BYTES = 32
 _FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
+_GPU_EMITTERS: dict[str, type[Emitter]] = {SM_90A.triple: NvidiaEmitter, GFX942.triple: AmdEmitter}
 _are_prepared = threading.Event()
 
 
@@ -36,7 +44,9 @@ class Job(NamedTuple):
 
     @staticmethod
     def of(text: str, target: Target, level: int = 2) -> Job:
-        return Job(text, target.triple, target.processor, target.features, level, assembly=not target.is_cpu)
+        return Job(
+            text, target.triple, target.processor, target.features, level, assembly=target.triple == SM_90A.triple
+        )
 
 
 def cache_folder() -> Path:
@@ -68,7 +78,8 @@ def _cached_call(function: str, arguments: bytes, code: Path) -> Any:
 
 
 def compile_job(job: Job) -> bytes:
-    return bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+    code = bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+    return link_code_object(code) if job.triple == GFX942.triple and not job.assembly else code
 
 
 def prepare_workers(count: int) -> None:
@@ -97,6 +108,14 @@ class CompileQueue:
             x: self._threads.submit(_cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
             for x in contractions
         }
+
+    def compile(self, kernel: Kernel, target: Target, watch: Callable[[str], str]) -> tuple[str, Future[bytes]]:
+        """The kernel's name and its code. `watch` sees the LLVM IR, if there is any."""
+        if target.triple == VULKAN.triple:
+            name, code = SpirvEmitter(kernel, target).module()
+            return name, self._threads.submit(bytes, code)
+        name, text = (CpuEmitter if target.is_cpu else _GPU_EMITTERS[target.triple])(kernel, target).module()
+        return name, self.submit(Job.of(watch(text), target))
 
     def submit(self, job: Job) -> Future[bytes]:
         if job not in self._submitted:

@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tilewright.buffers import TensorMap
 from tilewright.config.copies import BulkCopy, Halo, Side, plan_copy
 from tilewright.config.lowering import Pair
 from tilewright.dispatch.ir import Result, buffer_of
+from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ceil_divide, variable
-from tilewright.indexing.layout import PanelLayout, Swizzle
+from tilewright.indexing.expression import ONE, Index, ceil_divide, round_up, variable
+from tilewright.indexing.layout import PanelLayout, Swizzle, element_of
 from tilewright.indexing.loops import Run
-from tilewright.indexing.maps import IndexMap
-from tilewright.targets import CopyEngine
+from tilewright.indexing.maps import Bound, Bounds, IndexMap, open_bounds
+from tilewright.targets import CopyEngine, Target
 
 STAGING_ALIGNMENT = 1024  # the period of the widest swizzle
 LINE_BYTES = 128  # all banks once, and a line of the cache
 _ACCESS_BYTES = 16  # one lane's widest access
+
+
+class Access(NamedTuple):
+    """How lanes fetch an operand."""
+
+    width: int  # the elements that one load takes
+    grain: int  # what the free run may be rounded up to
 
 
 @dataclass(frozen=True)
@@ -62,8 +73,59 @@ class Staged:
         return maps
 
     @property
+    def access(self) -> Access:
+        return lane_access(self.value, self.runs, self.minor_axis)
+
+    @property
+    def access_bytes(self) -> int:
+        return self.access.width * self.value.dtype.bytes
+
+    def bounds(self, position: tuple[Index, Index]) -> Bounds:
+        """Outside them, lanes fill in zeros."""
+        return _rounded_up(self.runs[0].bounds(position[0]), self.access.grain) + self.runs[1].bounds(position[1])
+
+    def is_copied_asynchronously(self, target: Target) -> bool:
+        copy, load = target.async_copy, self.value
+        if not copy or not isinstance(load, Load) or load.lookups or self.access_bytes < copy.least_bytes:
+            return False
+        return not copy.reach_bytes or (buffer_of(load).size * load.dtype.bytes).is_below(copy.reach_bytes)
+
+    @property
     def bytes(self) -> int:
         return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+
+
+def _rounded_up(bounds: Bounds, grain: int) -> Bounds:
+    return open_bounds(Bound(bound.position, round_up(bound.extent, grain)) for bound in bounds)
+
+
+@functools.lru_cache(maxsize=1024)
+def lane_access(value: Scalar, runs: tuple[Run, Run], minor: int) -> Access:
+    """The widest vector along the minor run that is contiguous and aligned in every source, and has one mask."""
+
+    def is_whole(width: int, grain: int) -> bool:
+        element = element_of(width)
+        position = variable("vector", ceil_divide(runs[minor].extent, width)) * width + element
+        values = runs[1 - minor].values(variable("major", runs[1 - minor].extent)) | runs[minor].values(position)
+        bounds = _rounded_up(runs[minor].bounds(position), grain)
+        for load in scalar.loads(scalar.substitute(value, values)):
+            offset = load.map.indices[0]
+            if element in load.symbols and (offset.stride(element) is not ONE or (offset - element).alignment % width):
+                return False
+            bounds += load.map.bounds
+        edges = ((x.position - element, x.extent) for x in bounds if element in x.position.symbols)
+        return all(
+            element not in at.symbols and math.gcd(at.alignment, end.alignment) % width == 0 for at, end in edges
+        )
+
+    width = _ACCESS_BYTES // value.dtype.bytes
+    # What lies past the end of the free run reaches no result, so a last vector need only stay within its buffer.
+    is_padded = isinstance(value, Load) and not value.lookups and buffer_of(value).size.alignment % width == 0
+    if minor == 0 and is_padded and is_whole(width, width):
+        return Access(width, width)
+    while width > 1 and not is_whole(width, 1):
+        width //= 2
+    return Access(width, 1)
 
 
 def _stage(
@@ -112,12 +174,19 @@ def stage_across_depth(
     return _stage(engine, value, runs, 0, sides, grain=_ACCESS_BYTES // value.dtype.bytes)
 
 
+def stage_by_lanes(value: Scalar, runs: tuple[Run, Run], tile: Pair, minor: int) -> Staged:
+    """An operand in the widest panels that it fills."""
+    panel = math.gcd(tile[minor], _panel_widths(value)[0])
+    sides = Side(runs[1 - minor], tile[1 - minor], tile[1 - minor]), Side(runs[minor], panel, tile[minor])
+    return _stage(None, value, runs, minor, sides)
+
+
 def stage_like_results(
     engine: CopyEngine | None, load: Load, runs: tuple[Run, Run], tile: Pair, team_columns: int
 ) -> Staged | None:
     """A tile over the rows and columns, if each team's columns can be cut into panels."""
     panel = next((width for width in _panel_widths(load) if team_columns % width == 0), None)
-    if engine is None or panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
+    if panel is None or load.dtype.bytes not in (2, 4) or not runs[0].loops:
         return None
     return _stage(engine, load, runs, 1, (Side(runs[0], tile[0], tile[0]), Side(runs[1], panel, tile[1])))
 

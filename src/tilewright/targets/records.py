@@ -1,16 +1,19 @@
-"""Hardware as data. The passes read these records and never ask which chip they describe."""
+"""What the passes may know of a chip."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from tilewright.dtypes import DType
+from tilewright.indexing.banks import Banks
 from tilewright.indexing.layout import Digit, Layout, Level
+
+BLOCK_SIDE = 8
 
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """Multiplies `rows x depth` by `depth x columns` from staged memory, issued by a team of subgroups."""
+    """Multiplies `rows x depth` by `depth x columns`, issued by a team of subgroups."""
 
     name: str
     operand_types: tuple[DType, ...]
@@ -22,6 +25,10 @@ class MatrixInstruction:
     products_per_cycle: int  # for one unit
     row_digits: tuple[Digit, ...]  # of the accumulator
     column_digits: tuple[Digit, ...]  # of `column_step` columns
+    # How lanes hold the left and the right operand, each with the depth second. With none, it reads staged memory.
+    operands: tuple[Layout, ...] = ()
+    is_transposed: bool = False  # it takes the right operand first, so that a lane's results run along a row
+    loads_blocks: bool = False  # one load fills four such registers, each with a square of `BLOCK_SIDE`, either way up
 
     def accumulator_layout(self, teams: tuple[int, int], tile: tuple[int, int]) -> Layout:
         """A grid of teams, each holding `tile`. Registers are numbered in the order that the instruction wants."""
@@ -47,6 +54,15 @@ class CopyEngine:
 
 
 @dataclass(frozen=True)
+class AsyncCopy:
+    """Moves a vector for each lane from global to staged memory, past the registers. A masked one arrives as zeros."""
+
+    least_bytes: int
+    is_linear: bool = False  # the lanes' vectors land side by side, so a swizzle must permute the sources
+    reach_bytes: int | None = None  # of the longest buffer that it can read
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     triple: str
@@ -66,10 +82,21 @@ class Target:
     has_masked_vectors: bool = False
     matrix: MatrixInstruction | None = None
     copy_engine: CopyEngine | None = None
+    async_copy: AsyncCopy | None = None
+    banks: Banks | None = None  # of staged memory, where the swizzle is ours to choose
+    lane_registers: int = 255  # the most that one lane of a GPU can name
+    has_atomics: bool = True  # without them, scatters run in order
+    groups_loads: bool = False  # its assembler waits for a load where it stands, so a block's loads are moved together
+    has_dependent_launch: bool = False  # a kernel may start while the one before it runs
 
     @property
     def is_cpu(self) -> bool:
         return self.lanes == 1
+
+    @property
+    def works_in_lockstep(self) -> bool:
+        """Without a copy engine, all of a GPU's subgroups both fill and drain, and meet at a barrier in each step."""
+        return not self.is_cpu and not self.copy_engine
 
     @property
     def float_vector(self) -> int:
@@ -77,66 +104,3 @@ class Target:
 
     def matrix_for(self, dtype: DType) -> MatrixInstruction | None:
         return self.matrix if self.matrix and dtype in self.matrix.operand_types else None
-
-
-SM_90A = Target(
-    name="sm_90a",
-    triple="nvptx64-nvidia-cuda",
-    processor="sm_90a",
-    features="+ptx80",
-    lanes=32,
-    vector_bytes=16,
-    registers=65536,
-    staging_bytes=232448,
-    units=132,
-    products_per_cycle=128,
-    cache_bytes_per_cycle=44,
-    memory_bytes_per_cycle=2027,
-    launch_cycles=2500,
-    hertz=1.48e9,
-    matrix=MatrixInstruction(
-        name="wgmma",
-        operand_types=(DType.BFLOAT16, DType.FLOAT16),
-        subgroups=4,
-        rows=64,
-        column_step=8,
-        most_columns=256,
-        depth=16,
-        products_per_cycle=2048,
-        row_digits=(Digit(Level.SUBGROUP, 4), Digit(Level.REGISTER, 2), Digit(Level.LANE, 8, 4)),
-        column_digits=(Digit(Level.LANE, 4), Digit(Level.ELEMENT, 2)),
-    ),
-    copy_engine=CopyEngine(
-        alignment_bytes=16,
-        most_axes=5,
-        longest_side=256,
-        largest_step=8,
-        corner_bits=(16, 8, 5),
-    ),
-)
-
-
-def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: int, masks: bool) -> Target:
-    return Target(
-        name=name,
-        triple=triple,
-        processor=processor,
-        features="",
-        lanes=1,
-        vector_bytes=vector_bytes,
-        registers=registers,
-        staging_bytes=384 << 10,
-        units=1,
-        products_per_cycle=vector_bytes // 2,
-        cache_bytes_per_cycle=16,
-        memory_bytes_per_cycle=12,
-        launch_cycles=3000,
-        hertz=3.5e9,
-        has_masked_vectors=masks,
-    )
-
-
-AVX512 = _cpu("cpu-avx512", "x86_64-unknown-linux-gnu", "x86-64-v4", 64, 32, masks=True)
-AVX2 = _cpu("cpu-avx2", "x86_64-unknown-linux-gnu", "x86-64-v3", 32, 16, masks=True)
-NEON = _cpu("cpu-neon", "aarch64-unknown-linux-gnu", "generic", 16, 32, masks=False)
-TARGETS = {target.name: target for target in (AVX512, AVX2, NEON, SM_90A)}
