@@ -208,6 +208,23 @@ def test_a_second_compile_comes_from_the_cache(tmp_path, monkeypatch, path):
     assert {entry: entry.stat().st_ino for entry in cache.iterdir()} == entries
 
 
+def test_a_full_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch, path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(folder := tmp_path / "cache"))
+    tilewright.compile(path, target="cpu")
+    needed = set(folder.iterdir())
+    for file in (stale := folder / ("0" * 64), foreign := folder / "notes.txt"):
+        file.write_bytes(bytes(1 << 20))
+    for file in needed | {foreign}:
+        os.utime(file, (0, 0))
+    os.utime(stale, (1, 1))
+    tilewright.compile(path, target="cpu")
+    monkeypatch.setattr("tilewright.backends.cache._MOST_BYTES", 1 << 20)
+    monkeypatch.setattr("tilewright.backends.cache._BYTES_PER_TRIM", 1)
+    tilewright.compile(model_of(lambda b, x: b.Neg(x), normal(3)), target="cpu")
+    assert needed | {foreign} < set(folder.iterdir())
+    assert not stale.exists()
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(path / "cache"))
     _compile_and_check()

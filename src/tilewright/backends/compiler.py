@@ -1,34 +1,26 @@
-"""Runs LLVM and the ranking of configs in worker processes, behind a disk cache keyed by content."""
+"""Runs LLVM and the ranking of configs in worker processes, behind the disk cache."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hashlib
-import os
 import pickle
-import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import llvmlite
+from typing import NamedTuple
 
 from tilewright.backends.amd import AmdEmitter, link_code_object
+from tilewright.backends.cache import cached_call
 from tilewright.backends.cpu import CpuEmitter
 from tilewright.backends.emitter import Emitter
 from tilewright.backends.nvidia import NvidiaEmitter
 from tilewright.backends.spirv.emitter import SpirvEmitter
-from tilewright.backends.workers import PACKAGE, SCRIPT, call_in_worker, most_workers, start_workers
+from tilewright.backends.workers import PACKAGE, SCRIPT, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
 from tilewright.targets import SM_90A, VULKAN, Target
 from tilewright.targets.amd import GFX942
 from tilewright.thread.ir import Kernel
 
-_DIGEST_BYTES = 32
 _FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
 _GPU_EMITTERS: dict[str, type[Emitter]] = {SM_90A.triple: NvidiaEmitter, GFX942.triple: AmdEmitter}
 _are_prepared = threading.Event()
@@ -49,36 +41,8 @@ class Job(NamedTuple):
         )
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tilewright")
-    return Path(os.environ.get("TILEWRIGHT_CACHE") or default).expanduser()
-
-
-@functools.cache
-def _version_of(code: Path) -> bytes:
-    """Of a file, or of all the modules in a folder."""
-    sources = [path.read_bytes() for path in sorted(code.rglob("*.py")) or [code]]
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).digest()
-
-
-def _cached_call(function: str, arguments: bytes, code: Path) -> Any:
-    """An entry is its own checksum and the result. One that is damaged, or cannot be written, is simply computed."""
-    path = cache_folder() / hashlib.sha256(_version_of(code) + arguments).hexdigest()
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            return pickle.loads(entry[_DIGEST_BYTES:])
-    result = call_in_worker(function, arguments)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder, "entry")).write_bytes(hashlib.sha256(result).digest() + result)
-            draft.replace(path)
-    return pickle.loads(result)
-
-
 def compile_job(job: Job) -> bytes:
-    code = bytes(_cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
+    code = bytes(cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
     return link_code_object(code) if job.triple == GFX942.triple and not job.assembly else code
 
 
@@ -105,7 +69,7 @@ class CompileQueue:
             return {}
         function = f"{select_variants.__module__}:{select_variants.__name__}"
         return {
-            x: self._threads.submit(_cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
+            x: self._threads.submit(cached_call, function, pickle.dumps((x, target, split)), PACKAGE)
             for x in contractions
         }
 
