@@ -7,7 +7,7 @@ import pytest
 from support import model_of, normal
 
 import tilewright
-from tilewright.backends import compiler, workers
+from tilewright.backends import cache, compiler, workers
 from tilewright.indexing.expression import size, variable
 
 
@@ -30,7 +30,7 @@ def test_workers_rank_configs_as_the_caller_would_and_only_once(monkeypatch, tmp
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(compiler, "_FEW_CONTRACTIONS", 1)
     calls = []
-    monkeypatch.setattr(compiler, "call_in_worker", lambda *x: calls.append(x[0]) or workers.call_in_worker(*x))
+    monkeypatch.setattr(cache, "call_in_worker", lambda *x: calls.append(x[0]) or workers.call_in_worker(*x))
     proto = model_of(_layers, normal(50, 160))
     names = _kernel_names(proto)
     assert _kernel_names(proto) == names
