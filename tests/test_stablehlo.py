@@ -37,7 +37,7 @@ def test_text_and_bytecode_with_dynamic_sizes(compiled, single_compile):
 
 def test_bytecode_with_complex_inputs_and_outputs(compiled):
     exported = export(lambda z: (z * z.conj(), z.imag), "n, 2", dtype=np.complex64)
-    model, z = compiled(exported.mlir_module_serialized, "program.mlirbc"), complex_normal(3, 2)
+    model, z = compiled(exported.mlir_module_serialized, "PROGRAM.MLIRBC"), complex_normal(3, 2)
     assert_trees_close(tuple(model(z)), exported.call(z))
 
 

@@ -141,7 +141,7 @@ def checked_split(split: object) -> str | int:
 
 def _is_exported(source: object) -> bool:
     if isinstance(source, str | os.PathLike):
-        return str(os.fspath(source)).endswith(".pt2")
+        return str(os.fspath(source)).lower().endswith(".pt2")
     return (export := sys.modules.get("torch.export")) is not None and isinstance(source, export.ExportedProgram)
 
 

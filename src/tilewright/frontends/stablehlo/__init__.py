@@ -13,7 +13,7 @@ SUFFIXES = ".mlir", ".mlirbc", ".stablehlo"
 
 def is_source(source: object) -> bool:
     if isinstance(source, str | os.PathLike):
-        return str(os.fspath(source)).endswith(SUFFIXES)
+        return str(os.fspath(source)).lower().endswith(SUFFIXES)
     return (export := sys.modules.get("jax.export")) is not None and isinstance(source, export.Exported)
 
 
