@@ -11,7 +11,7 @@ from tilewright import api, devices
 from tilewright.errors import Error
 from tilewright.frontends.onnx.importer import refuse_unsupported_ops
 from tilewright.model import Model, Outputs
-from tilewright.targets import SM_90A
+from tilewright.targets.nvidia import NVIDIA_GPUS
 
 _TARGETS = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
@@ -32,7 +32,9 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return _TARGETS.get(device) == "cpu" or (device in _TARGETS and not devices.hardware_problem(SM_90A))
+        return _TARGETS.get(device) == "cpu" or (
+            device in _TARGETS and not all(map(devices.hardware_problem, NVIDIA_GPUS))
+        )
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

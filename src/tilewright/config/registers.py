@@ -12,6 +12,7 @@ _GRAIN, _MOST = 8, 248
 _WORKING = 40  # the least beside the accumulators, for addresses and the epilogue
 _FOR_A_TILE, _FOR_A_VECTOR = 32, 4  # that the epilogue reads from global memory: values, addresses and masks
 _FOR_AN_INSTRUCTION = 26  # what the assembler wants beside one instruction's accumulators, before any sharing
+_WORKING_IN_LOCKSTEP, _FOR_AN_ADDRESS = 28, 3
 _MOST_FOR_AN_ACCESS = 12  # an operand with many sources is worked out as they arrive
 _COMFORT = 24  # with this many to spare, nothing need be shared
 _COPYING_LANES, _ROOMY_PRODUCER, _TIGHT_PRODUCER = 104, 40, 32
@@ -48,7 +49,7 @@ def plan_registers(schedule: ContractionSchedule) -> RegisterPlan:
     )
     if target.works_in_lockstep:
         lanes = schedule.consumer_subgroups * target.lanes
-        each = min(target.lane_registers, target.registers // config.occupancy // lanes // _GRAIN * _GRAIN)
+        each = min(target.lane_registers, target.registers // config.occupancy // lanes) // _GRAIN * _GRAIN
         return RegisterPlan(accumulators, max(working, _for_a_step(schedule, lanes)), each, each, each)
     return share_registers(
         target, schedule.consumer_subgroups, config.occupancy, accumulators, working, schedule.has_lane_copies
@@ -71,10 +72,10 @@ def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
         loads = scalar.loads(operand.value)
         accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
         words = sum(-(-operand.access.width * x.dtype.bytes // 4) for x in loads)
-        for_places = sum(2 + len(load.map.bounds) for load in loads)
+        for_places = sum(_FOR_AN_ADDRESS + len(load.map.bounds) for load in loads)
         for_values = 0 if operand.is_copied_asynchronously(schedule.target) else words
         held += accesses * min(_MOST_FOR_AN_ACCESS, for_places + for_values)
-    return _WORKING + held
+    return _WORKING_IN_LOCKSTEP + held
 
 
 def share_registers(
