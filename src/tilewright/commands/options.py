@@ -16,7 +16,7 @@ SOURCE_HELP = 'an ONNX, .pt2 or StableHLO file, or a MIOpen driver line in quote
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help="what to generate code for (default: the best device present)")
-    parser.add_argument("--device", help="cpu, cuda, or sim for the simulator (default: the target's hardware)")
+    parser.add_argument("--device", help="cpu, cuda, hip, vulkan, or sim, the simulator (default: the target's own)")
     parser.add_argument("--precision", choices=api.PRECISIONS, help="the operand type of float32 contractions")
     parser.add_argument(
         "--split", type=_split, default="auto", help=f"how to split reductions: {', '.join(api.SPLITS)} or a number"
