@@ -42,10 +42,9 @@ def test_float32_stays_exact(target):
 def test_a_last_vector_of_columns_stays_within_its_buffer():
     """Rows of 35 are copied to rows of 48, and then read in whole vectors."""
     model = check_product(16, 35, 136, transpose_right=0, split="off", target="sm_80", device="sim")
-    operations = ir.operations(model.program.kernels[-1].code.body)
-    assert not any(
-        isinstance(x, ir.Load) and x.buffer.dtype.bytes == 2 and "aligned" in x.buffer.name for x in operations
-    )
+    calls = (x for x in ir.operations(model.program.kernels[-1].code.body) if isinstance(x, ir.Intrinsic))
+    copies = {x.operands[1].buffer: x.attributes["size"] for x in calls if x.name == "async_copy"}
+    assert list(copies.values()) == [16, 16]
 
 
 @pytest.mark.parametrize("name", ["async_wait", "async_commit", "workgroup_barrier"])
