@@ -1,4 +1,4 @@
-"""Tilewright compiles tensor programs to its own kernels for NVIDIA GPUs and CPUs."""
+"""Tilewright compiles tensor programs to its own kernels for GPUs and CPUs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

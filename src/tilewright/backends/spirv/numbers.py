@@ -92,6 +92,11 @@ def _multiply_add(x: Term, y: Term, addend: Term) -> Term:
     return _is_finite(error).select((product + addend).opaque + error, plain)
 
 
+def _ordered(x: Term, y: Term, comparison: Term) -> Term:
+    """A driver may turn a choice by a bare comparison into its own minimum, which drops NaN."""
+    return comparison & ~(_is_nan(x) | _is_nan(y)) if x.dtype.is_float else comparison
+
+
 def _extremum(x: Term, y: Term, is_first: Term) -> Term:
     return (is_first | _is_nan(x) if x.dtype.is_float else is_first).select(x, y)
 
@@ -134,8 +139,8 @@ _OPERATIONS: dict[str, Callable[..., Term]] = {
     "multiply": operator.mul,
     "divide": _divide,
     "fma": _multiply_add,
-    "maximum": lambda x, y: _extremum(x, y, y < x),
-    "minimum": lambda x, y: _extremum(x, y, x < y),
+    "maximum": lambda x, y: _extremum(x, y, _ordered(x, y, y < x)),
+    "minimum": lambda x, y: _extremum(x, y, _ordered(x, y, x < y)),
     "negate": _negate,
     "abs": _abs,
     "sqrt": _sqrt,
@@ -145,9 +150,9 @@ _OPERATIONS: dict[str, Callable[..., Term]] = {
     "rough_exp2": lambda x: x.glsl(Glsl.EXP2),
     "rough_reciprocal": lambda x: x.like(1) / x,
     "rough_tanh": _rough_tanh,
-    "equal": lambda x, y: x.equals(y) & ~_is_nan(x) if x.dtype.is_float else x.equals(y),
-    "less": operator.lt,
-    "less_equal": operator.le,
+    "equal": lambda x, y: _ordered(x, y, x.equals(y)),
+    "less": lambda x, y: _ordered(x, y, x < y),
+    "less_equal": lambda x, y: _ordered(x, y, x <= y),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
