@@ -81,7 +81,7 @@ def _measure(path: Path, name: str, contender: str, all_compiled: Any, turn: Any
                     reference = _sampled(step(function, [x.float() if x.is_floating_point() else x for x in inputs]))
                     module.bfloat16()
                     torch.cuda.empty_cache()
-            else:
+            elif contender != "reduce-overhead":  # that would capture its graph during cuDNN's search
                 step(compiled, inputs)
         torch.cuda.empty_cache()
     finally:
@@ -122,11 +122,12 @@ def table(path: Path) -> str:
         best = min(own[contender].replay for contender in ("inductor", "max-autotune") if contender in own)
         speedups.append(min(best, eager.replay) / ours.replay)
         errors = [(x.result - eager.reference).norm() for x in (ours, eager)]
+        error = f"{errors[0] / errors[1]:.2f}" if any(errors) else "both exact"
         calls = (
             f"{ours.call * 1e6:,.0f} against {plain.call * 1e6:,.0f}, {plain.call / ours.call:.2f}x" if plain else ""
         )
         times = map(microseconds, (ours.replay, eager.replay, best))
-        ratios = f"{speedups[-1]:.2f}x", f"{errors[0] / errors[1]:.2f}", f"{ours.memory / inductor.memory:.2f}"
+        ratios = f"{speedups[-1]:.2f}x", error, f"{ours.memory / inductor.memory:.2f}"
         rows.append(row(name, *times, *ratios, calls))
     header = [
         "Model",
