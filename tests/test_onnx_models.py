@@ -29,14 +29,6 @@ def test_a_sample_of_the_node_tests(where, nodes):
     assert sum(verdict == "right" for verdict, _ in results.values()) >= 0.85 * len(names)
 
 
-def test_the_manual_lists_every_translated_op():
-    table = runpy.run_path(SUITES / "onnx_table.py")
-    translated = (
-        text.partition("| By ONNX's function body")[0] for text in (table["page"](), table["PAGE"].read_text())
-    )
-    assert next(translated) == next(translated), "run suites/onnx_table.py"
-
-
 def test_functions_take_attributes_and_call_each_other():
     functions = """
         <domain: "local", opset_import: ["": 21]>

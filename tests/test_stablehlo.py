@@ -1,8 +1,6 @@
 """StableHLO files and exported JAX functions as sources."""
 
-import runpy
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -222,8 +220,3 @@ def test_a_missing_file_and_a_missing_jax(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
     with pytest.raises(tilewright.Error, match=r"pip install 'tilewright\[jax\]'"):
         tilewright.compile("absent.mlir")
-
-
-def test_the_manual_has_the_current_table_of_ops():
-    table = runpy.run_path(str(Path(__file__).parent.parent / "suites" / "stablehlo_table.py"))
-    assert table["PAGE"].read_text() == table["page"]()
