@@ -47,9 +47,10 @@ def recompute_vectors(calls: list[Call], kept: set[Tensor], target: Target) -> l
         is_settled = all(max(writers.get(tensor, [0])) <= position for tensor in call.reads)
         if others or vector in kept or writers[vector] != [position] or not is_settled or current[call] is not call:
             continue
-        if _is_small_vector(call.dispatch) and all(_reads_it_in_every_row(x, vector) for x in readers[vector]):
+        users = readers.get(vector, [])  # none, if only empty tensors were to be made of it
+        if _is_small_vector(call.dispatch) and all(_reads_it_in_every_row(x, vector) for x in users):
             del current[call]
-            current.update({reader: _with_inlined(current[reader], call) for reader in readers[vector]})
+            current.update({reader: _with_inlined(current[reader], call) for reader in users})
     return list(current.values())
 
 
