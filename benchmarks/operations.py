@@ -9,13 +9,13 @@ import torch
 
 import tilewright
 from benchmarks.tables import machine, markdown, microseconds, row, summary
-from tilewright.api import read_source
 from tilewright.frontends.miopen.lines import read_commands_file
 from tilewright.frontends.miopen.problems import Convolution, Direction, MatrixProduct, Problem
 from tilewright.measurement.inputs import random_inputs
 from tilewright.measurement.peers import Peer, torch_peers
 from tilewright.measurement.timing import floor_seconds, time_model
 from tilewright.measurement.verification import verify_problem
+from tilewright.sources import read_source
 
 _SPLITS = "auto", "off", "high-parallelism", "low-parallelism"
 _DIRECTIONS = {Direction.FORWARD: "forward", Direction.INPUT: "input gradient", Direction.WEIGHT: "weight gradient"}

@@ -5,13 +5,13 @@ import onnx
 import pytest
 
 import tilewright
-from tilewright import api
 from tilewright.frontends.miopen.parser import parse_line
 from tilewright.measurement.inputs import random_inputs
 from tilewright.measurement.peers import torch_peers
 from tilewright.measurement.reference import sample_results
 from tilewright.measurement.verification import verify_graph, verify_problem
 from tilewright.runtime.arrays import to_host
+from tilewright.sources import import_source, read_source
 
 CHANNELS_LAST = "-I NHWC -f NHWC -O NHWC"
 
@@ -79,7 +79,7 @@ def test_a_large_result_is_checked_at_its_corners_and_everywhere_for_nan(command
 
 def test_a_model_is_checked_against_the_interpreter():
     text = '<ir_version: 8, opset_import: ["": 17]> g (float[3] x) => (float[3] y) { y = Sqrt(x) }'
-    graph, x = api.import_source(onnx.parser.parse_model(text), {}), np.float32([4, -1, 9])
+    graph, x = import_source(read_source(onnx.parser.parse_model(text)), {}), np.float32([4, -1, 9])
     assert verify_graph(graph, [x], [np.float32([2, np.nan, 3])]) == 0
     for wrong in ([2, np.nan, 3.001], [2, 0, 3], [np.nan, np.nan, 3]):
         with pytest.raises(tilewright.Error, match="wrong result: y"):

@@ -1,6 +1,5 @@
 import pytest
 
-from tilewright import api
 from tilewright.config import split_tables
 from tilewright.config.split_tables import PARAMETER_SETS, ArgumentSearch, Convolution, OuterReduction, Product
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
@@ -11,6 +10,7 @@ from tilewright.graph.ir import Graph, Input
 from tilewright.graph.ops.reductions import reduce
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import as_index, size
+from tilewright.sources import import_source, read_source
 from tilewright.targets import SM_90A
 
 
@@ -61,7 +61,7 @@ def only_dispatch(graph):
     ],
 )
 def test_convolution_dispatches(flags, nest, counts):
-    dispatch = only_dispatch(api.import_source(api.read_source(f"convbfp16 {flags} -I NHWC -f NHWC -O NHWC"), {}))
+    dispatch = only_dispatch(import_source(read_source(f"convbfp16 {flags} -I NHWC -f NHWC -O NHWC"), {}))
     assert split_tables.describe(dispatch) == nest
     assert [split_tables.split_count(dispatch, name) for name in PARAMETER_SETS] == counts
 

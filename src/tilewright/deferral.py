@@ -22,6 +22,7 @@ from tilewright.model import Model, Outputs, as_array
 from tilewright.program import Program, Signature
 from tilewright.runtime import arrays
 
+Build = Callable[[Callable[[Mapping[str, int]], Graph]], Model]
 _MOST_MODELS = 32
 
 
@@ -87,7 +88,7 @@ class Source:
     proto: onnx.ModelProto
     target: str
     device: str
-    build: Callable[[Callable[[Mapping[str, int]], Graph]], Model]
+    build: Build
     sizes: Mapping[str, int]
     forms: Mapping[str, Form] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 import llvmlite.binding as llvm
 
 from tilewright.errors import Error
+from tilewright.plan import PlannedProgram
 from tilewright.program import Program
 from tilewright.runtime.binding import Executable
 from tilewright.runtime.cpu import CpuExecutable
+from tilewright.runtime.cpu_control import PlannedCpuExecutable
 from tilewright.runtime.pool import thread_count
-from tilewright.simulator.executable import SimulatedExecutable
 from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, VULKAN, Target
 from tilewright.targets.amd import GFX942
 from tilewright.targets.nvidia import NVIDIA_GPUS, card_problem
@@ -131,9 +132,32 @@ def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
 
 def load(device: str, program: Program) -> Executable:
     if device == SIMULATOR:
-        return SimulatedExecutable(program)
+        from tilewright.simulator.executable import PlannedSimulatedExecutable, SimulatedExecutable
+
+        return (
+            PlannedSimulatedExecutable(program) if isinstance(program, PlannedProgram) else SimulatedExecutable(program)
+        )
     if problem := hardware_problem(TARGETS[program.target]):
         raise Error(f"cannot run {program.target} code here: {problem}")
+    if not isinstance(program, PlannedProgram):
+        return _load_straight(device, program)
+    segments = [_load_straight(device, segment) for segment in program.segments]
+    if device == "cpu":
+        return PlannedCpuExecutable(program, segments)
+    if device == "vulkan":
+        from tilewright.runtime.vulkan import PlannedVulkanExecutable
+
+        return PlannedVulkanExecutable(program, segments)
+    if device == "hip":
+        from tilewright.runtime.hip import PlannedHipExecutable
+
+        return PlannedHipExecutable(program, segments)
+    from tilewright.runtime.cuda_control import PlannedCudaExecutable
+
+    return PlannedCudaExecutable(program, segments)
+
+
+def _load_straight(device: str, program: Program) -> Executable:
     if device == "cpu":
         return CpuExecutable(program)
     if device == "vulkan":

@@ -10,10 +10,11 @@ from typing import Any
 
 import onnx
 
-from tilewright import api
+from tilewright import api, sources
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.miopen.problems import Problem
+from tilewright.frontends.onnx.stored import OnnxModel
 from tilewright.graph import scalar
 from tilewright.graph.ir import Graph, Structured
 from tilewright.indexing.maps import trip_count
@@ -43,7 +44,9 @@ class Measurement:
     speedup: float | None = None  # the peer's time over ours
 
 
-def measure(source: api.Source, against: str | None = None, check_only: bool = False, **options: Any) -> Measurement:
+def measure(
+    source: sources.Source, against: str | None = None, check_only: bool = False, **options: Any
+) -> Measurement:
     """`options` are those of `tilewright.compile`. A failure is recorded, not raised, so that a long run goes on."""
     result = Measurement(source.graph.name if isinstance(source, onnx.ModelProto) else os.fspath(source))
     try:
@@ -63,12 +66,12 @@ def mean_speedup(results: Iterable[Measurement]) -> float | None:
 
 
 def _fill(
-    result: Measurement, source: api.Source, against: str | None, check_only: bool, options: dict[str, Any]
+    result: Measurement, source: sources.Source, against: str | None, check_only: bool, options: dict[str, Any]
 ) -> None:
     started = time.perf_counter()
     model = api.compile(source, **options)
     result.target, result.compile_seconds = model.target, time.perf_counter() - started
-    content, narrowed_to = api.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
+    content, narrowed_to = sources.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
     peers = _peers(source, content, model, against) if against and not check_only else {}
 
     is_line = isinstance(content, Problem)
@@ -77,7 +80,7 @@ def _fill(
     outputs = model(*inputs)
     if not isinstance(content, Problem):
         sizes = {symbol.name: 1 for symbol in model.program.sizes} | dict(options.get("sizes") or {})
-        graph = api.import_source(content, sizes)
+        graph = sources.import_source(content, sizes)
         result.error_share = verify_graph(graph, inputs, outputs, narrowed_to)
         operations, dtype = _contraction_work(graph)
     else:
@@ -97,13 +100,13 @@ def _fill(
         result.speedup = result.peer_seconds / seconds
 
 
-def _peers(source: api.Source, content: api.Content, model: Model, against: str) -> dict[str, Peer]:
-    if not isinstance(content, onnx.ModelProto | Problem):
+def _peers(source: sources.Source, content: sources.Content, model: Model, against: str) -> dict[str, Peer]:
+    if not isinstance(content, OnnxModel | Problem):
         raise Error("an exported program has no peers to compare with; measure it alone")
-    is_model = isinstance(content, onnx.ModelProto)
+    is_model = isinstance(content, OnnxModel)
     if against != (library := "onnxruntime" if is_model else "torch"):
         raise Error(f"{'an ONNX model' if is_model else 'a driver line'} is compared against {library}, not {against}")
-    if isinstance(content, onnx.ModelProto):
+    if isinstance(content, OnnxModel):
         return onnxruntime_peers(source, [x.name for x in model.inputs], model.device)
     return torch_peers(content, model.device)
 

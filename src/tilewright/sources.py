@@ -1,0 +1,87 @@
+"""Knows each kind of source: how to read it, and which front end imports it."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import onnx
+
+from tilewright import deferral
+from tilewright.errors import Error
+from tilewright.frontends import stablehlo
+from tilewright.frontends.miopen.importer import import_problem
+from tilewright.frontends.miopen.lines import is_line
+from tilewright.frontends.miopen.parser import parse_line
+from tilewright.frontends.miopen.problems import Problem
+from tilewright.frontends.onnx.importer import import_model, load_model
+from tilewright.frontends.onnx.stored import OnnxModel
+from tilewright.graph.control import record_controls
+from tilewright.graph.ir import Graph
+from tilewright.model import Model
+from tilewright.program import CALL_SEED
+from tilewright.targets import Target
+
+if TYPE_CHECKING:
+    from jax.export import Exported
+    from torch.export import ExportedProgram
+
+Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | ExportedProgram | Exported"
+Content: TypeAlias = "OnnxModel | Problem | Callable[[Mapping[str, int]], Graph]"
+
+
+def model_of(source: Source, build: deferral.Build, target: Target, device: str, settings: Mapping[str, Any]) -> Model:
+    """`settings` are the arguments of `compile` that hold for any target."""
+    content, fixed = read_source(source), settings["sizes"]
+    if isinstance(content, OnnxModel):
+        return deferral.Source(content.proto, target.name, device, build, fixed).model()
+    return build(lambda more_sizes: _import(content, {**fixed, **more_sizes}))
+
+
+def _is_exported(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return str(os.fspath(source)).lower().endswith(".pt2")
+    return (export := sys.modules.get("torch.export")) is not None and isinstance(source, export.ExportedProgram)
+
+
+def read_source(source: Source) -> Content:
+    if isinstance(source, str) and is_line(source):
+        return parse_line(source)
+    if stablehlo.is_source(source):
+        return stablehlo.read(source)
+    if _is_exported(source):
+        try:
+            from tilewright.frontends.torch.exported import read_program
+        except ImportError as error:
+            raise Error(f"an exported program needs PyTorch; install tilewright[torch] ({error})") from None
+        return read_program(source)
+    if isinstance(source, str | os.PathLike):
+        return OnnxModel(load_model(source))
+    if not isinstance(source, onnx.ModelProto):
+        raise Error(
+            f"cannot compile a {type(source).__name__}; "
+            "pass the path of an ONNX file, an onnx.ModelProto, or a MIOpen driver command line; "
+            "from PyTorch, pass an ExportedProgram or the path of a .pt2 file; "
+            "from JAX, pass a jax.export.Exported or the path of a StableHLO file"
+        )
+    return OnnxModel(copy.deepcopy(source))  # a later call may read it again, whatever the caller has done to it since
+
+
+def import_source(content: Content, sizes: Mapping[str, int]) -> Graph:
+    """A graph that the interpreter can run."""
+    with record_controls({}) as controls:
+        graph = _import(content, sizes)
+    if controls or any(x.name == CALL_SEED for x in graph.inputs):
+        raise Error("the interpreter cannot check a model with control flow, sizes from data, or random numbers")
+    return graph
+
+
+def _import(content: Content, sizes: Mapping[str, int]) -> Graph:
+    if isinstance(content, OnnxModel):
+        return import_model(content.proto, sizes, {}, {})
+    if not isinstance(content, Problem):
+        return content(sizes)
+    if sizes:
+        raise Error(f"a driver line has no dynamic size {next(iter(sizes))!r}; give its sizes as flags, as in -n 32")
+    return import_problem(content)
