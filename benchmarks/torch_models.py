@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.tables import machine, markdown, microseconds, row, summary
 from tilewright.measurement.gpu_timing import median_seconds
-from tilewright.runtime.cuda_driver import driver
+from tilewright.runtime.cuda import driver
 from tilewright.torch_backend.backend import compile_module
 
 _MODES = {"inductor": None, "max-autotune": "max-autotune-no-cudagraphs", "reduce-overhead": "reduce-overhead"}

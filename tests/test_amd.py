@@ -1,10 +1,7 @@
 """AMD's machine code links, spills nothing, and has the right instructions in its hot loop."""
 
-import ctypes
-import enum
 import re
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -49,7 +46,7 @@ def test_code_objects_are_linked_and_spill_nothing(target):
 
 def test_gfx950_keeps_copies_in_flight_across_its_barrier(monkeypatch):
     compile_job = compiler.compile_job
-    monkeypatch.setattr(compiler, "compile_job", lambda job: compile_job(job._replace(assembly=True)))
+    monkeypatch.setattr(compiler, "compile_job", lambda job: compile_job(job._replace(assembly=True, is_linked=False)))
     (kernel,) = tilewright.compile(_square(4096), target="gfx950").program.kernels
     (loop,) = (x[: x.rindex("v_mfma")] for x in kernel.code.decode().split("\n.LBB") if "v_mfma" in x)
     copies = len(re.findall(r"buffer_load_dwordx4 .* lds", loop))
@@ -78,48 +75,3 @@ def test_a_missing_linker_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(tilewright.Error, match=r"tilewright\[amd\]"):
         tilewright.compile(_square(16), target="gfx942")
-
-
-class FakeHip:
-    """Device memory is the host's, and every kernel negates the floats of its first buffer into its second."""
-
-    hipError_t = enum.Enum("hipError_t", "hipSuccess")  # noqa: N815
-
-    def __init__(self, count):
-        self.memory, self.launches, self.count = [], [], count
-
-    def __getattr__(self, name):
-        answers = {
-            "hipGetDeviceProperties": lambda _: types.SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-"),
-            "hipMalloc": self._allocate,
-            "hipMemcpyHtoD": ctypes.memmove,
-            "hipMemcpyDtoH": ctypes.memmove,
-            "hipModuleGetFunction": lambda _, name: name.decode(),
-            "hipModuleLaunchKernel": self._launch,
-        }
-        return lambda *arguments: (self.hipError_t.hipSuccess, answers.get(name, lambda *_: None)(*arguments))
-
-    def _allocate(self, size):
-        self.memory.append(ctypes.create_string_buffer(size))
-        return ctypes.addressof(self.memory[-1])
-
-    def _launch(self, name, *arguments):
-        words = [word.value for word in arguments[-1]]
-        source, result = (np.ctypeslib.as_array((ctypes.c_float * self.count).from_address(x)) for x in words[:2])
-        result[:] = -source
-        self.launches.append((name, arguments[:6], words[2:-3]))
-
-
-def test_hip_launches_with_the_buffers_and_sizes(monkeypatch):
-    hip, x = FakeHip(5000), normal(5000)
-    monkeypatch.setitem(sys.modules, "rocm.bindings", types.SimpleNamespace(hip=hip))
-    monkeypatch.setitem(sys.modules, "tilewright.runtime.hip", None)  # so that the one with the fake is dropped again
-    del sys.modules["tilewright.runtime.hip"]
-    model = tilewright.compile(model_of(lambda b, x: b.Neg(x), x, dynamic=True), target="hip")
-    np.testing.assert_array_equal(model(x)[0], -x)
-    ((name, grid, sizes),) = hip.launches
-    (kernel,) = {kernel for kernel in model.program.kernels if kernel.name == name}
-    count = kernel.workgroup_count.evaluate(dict.fromkeys(model.program.sizes, 5000))
-    assert (model.target, grid, sizes) == ("gfx942", (count, 1, 1, kernel.threads, 1, 1), [5000])
-    with pytest.raises(tilewright.Error, match="this AMD GPU is a gfx942"):
-        tilewright.compile(model_of(lambda b, x: b.Neg(x), x), target="gfx950")(x)

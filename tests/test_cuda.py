@@ -97,15 +97,15 @@ def test_another_librarys_array_is_read_in_place(classifier):
 
 @needs_gpu
 def test_a_dropped_model_frees_its_memory():
-    from tilewright.runtime import cuda_driver
+    from tilewright.runtime import cuda, gpu_driver
 
     model = model_of([helper.make_node("Neg", ["x"], ["y"])], onnx.TensorProto.FLOAT, [1000])
     model(np.zeros(1000, np.float32))
     address = model._executable._sessions[0].memory.address
     del model
     gc.collect()
-    with cuda_driver.open_device().current(), pytest.raises(tilewright.Error, match="NOT_FOUND"):
-        cuda_driver.call(cuda_driver.driver.cuMemGetAddressRange, address)
+    with cuda.open_device().current(), pytest.raises(tilewright.Error, match="NOT_FOUND"):
+        gpu_driver.call(cuda.driver.cuMemGetAddressRange, address)
 
 
 @needs_gpu

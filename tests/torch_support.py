@@ -1,12 +1,12 @@
 """Calling a function through the backend and in eager mode, and comparing all that a caller could see."""
 
-import pkgutil
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tilewright import api
+from tilewright.runtime.cpu import CpuExecutable
+from tilewright.runtime.gpu import GpuExecutable
 from tilewright.torch_backend.backend import compile_module
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,7 +35,7 @@ def programs(monkeypatch):
 @pytest.fixture
 def addresses(monkeypatch):
     """For each run so far, the addresses of its inputs, its outputs and its constants."""
-    runs, executable = [], pkgutil.resolve_name(f"tilewright.runtime.{DEVICE}:{DEVICE.title()}Executable")
+    runs, executable = [], GpuExecutable if DEVICE == "cuda" else CpuExecutable
     run_at = executable.run_at
     monkeypatch.setattr(executable, "run_at", lambda *x: runs.append(x[2]) or run_at(*x))
     return runs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 import os
 import platform
 from typing import TYPE_CHECKING
@@ -17,12 +18,13 @@ from tilewright.runtime.binding import Executable
 from tilewright.runtime.cpu import CpuExecutable
 from tilewright.runtime.cpu_control import PlannedCpuExecutable
 from tilewright.runtime.pool import thread_count
-from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, VULKAN, Target
+from tilewright.targets import AVX2, AVX512, NEON, SM_90A, TARGETS, Target
 from tilewright.targets.amd import GFX942
 from tilewright.targets.nvidia import NVIDIA_GPUS, card_problem
 
 if TYPE_CHECKING:
-    from tilewright.runtime.cuda_driver import Device
+    from tilewright.runtime.cuda import Device
+    from tilewright.runtime.gpu_driver import Driver
 
 ALIASES = {
     "auto": "the best device present",
@@ -31,8 +33,7 @@ ALIASES = {
     "hip": "the AMD GPU present",
 }
 SIMULATOR = "sim"
-_GPU_DEVICES = {SM_90A.triple: "cuda", GFX942.triple: "hip", VULKAN.triple: "vulkan"}
-_DEVICES = "cpu", *_GPU_DEVICES.values()
+_DEVICES = tuple(dict.fromkeys(target.device for target in TARGETS.values()))
 _NEEDED_FEATURES = {
     AVX512.name: ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"),
     AVX2.name: ("avx2", "fma", "f16c", "bmi2"),
@@ -45,7 +46,7 @@ def _host_features() -> llvm.FeatureMap:
 
 
 def _card() -> Device:
-    from tilewright.runtime.cuda_driver import open_device
+    from tilewright.runtime.cuda import open_device
 
     return open_device()
 
@@ -58,15 +59,17 @@ def _amd_card() -> Target:
     return target
 
 
-def _native_device(target: Target) -> str:
-    return "cpu" if target.is_cpu else _GPU_DEVICES[target.triple]
+def _gpu_driver(device: str) -> Driver:
+    """Of "cuda" or "hip"."""
+    driver: Driver = importlib.import_module(f"tilewright.runtime.{device}").open_driver()
+    return driver
 
 
 def _gpu_problem(target: Target) -> str | None:
     """Raises an error if there is no such device at all."""
-    if _native_device(target) == "cuda":
+    if target.device == "cuda":
         return card_problem(target, _card().capability, _card().shared_bytes)
-    if _native_device(target) == "hip":
+    if target.device == "hip":
         return None if _amd_card().name == target.name else f"this AMD GPU is a {_amd_card().name}"
     from tilewright.runtime.vulkan_adapter import open_adapter
 
@@ -124,10 +127,9 @@ def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
         target = dataclasses.replace(target, groups_loads=grouping == "1")
     elif grouping:
         raise Error(f"TILEWRIGHT_GROUP_LOADS is {grouping!r}; use 0 or 1")
-    native = _native_device(target)
-    if device not in (None, native, SIMULATOR):
-        raise Error(f"target {target.name} does not run on device {device!r}; use {native} or {SIMULATOR}")
-    return target, device or native
+    if device not in (None, target.device, SIMULATOR):
+        raise Error(f"target {target.name} does not run on device {device!r}; use {target.device} or {SIMULATOR}")
+    return target, device or target.device
 
 
 def load(device: str, program: Program) -> Executable:
@@ -148,13 +150,9 @@ def load(device: str, program: Program) -> Executable:
         from tilewright.runtime.vulkan import PlannedVulkanExecutable
 
         return PlannedVulkanExecutable(program, segments)
-    if device == "hip":
-        from tilewright.runtime.hip import PlannedHipExecutable
+    from tilewright.runtime.gpu_control import PlannedGpuExecutable
 
-        return PlannedHipExecutable(program, segments)
-    from tilewright.runtime.cuda_control import PlannedCudaExecutable
-
-    return PlannedCudaExecutable(program, segments)
+    return PlannedGpuExecutable(_gpu_driver(device), program, segments)
 
 
 def _load_straight(device: str, program: Program) -> Executable:
@@ -164,10 +162,6 @@ def _load_straight(device: str, program: Program) -> Executable:
         from tilewright.runtime.vulkan import VulkanExecutable
 
         return VulkanExecutable(program)
-    if device == "hip":
-        from tilewright.runtime.hip import HipExecutable
+    from tilewright.runtime.gpu import GpuExecutable
 
-        return HipExecutable(program)
-    from tilewright.runtime.cuda import CudaExecutable
-
-    return CudaExecutable(program)
+    return GpuExecutable(_gpu_driver(device), program)

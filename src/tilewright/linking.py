@@ -89,6 +89,7 @@ class Linker:
             kernel.staged_bytes,
             maps,
             kernel.sizes,
+            self.target.has_dependent_launch,
         )
 
     def link(self, graph: Graph, calls: list[Call], parts: dict[Dispatch, list[Part]]) -> Program:

@@ -49,6 +49,7 @@ class Kernel:
     staged_bytes: int
     tensor_maps: tuple[tuple[int, TensorMap], ...]  # each with the position of its buffer
     sizes: tuple[Symbol, ...]
+    awaits_dependencies: bool  # only then may it be started while the kernel before it runs
 
 
 @dataclass(frozen=True)

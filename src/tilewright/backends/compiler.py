@@ -17,12 +17,11 @@ from tilewright.backends.spirv.emitter import SpirvEmitter
 from tilewright.backends.workers import PACKAGE, SCRIPT, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
-from tilewright.targets import SM_90A, VULKAN, Target
-from tilewright.targets.amd import GFX942
+from tilewright.targets import Target
 from tilewright.thread.ir import Kernel
 
 _FEW_CONTRACTIONS = 8  # so few are ranked sooner than a worker imports the compiler
-_GPU_EMITTERS: dict[str, type[Emitter]] = {SM_90A.triple: NvidiaEmitter, GFX942.triple: AmdEmitter}
+_EMITTERS: dict[str, type[Emitter]] = {"cpu": CpuEmitter, "cuda": NvidiaEmitter, "hip": AmdEmitter}
 _are_prepared = threading.Event()
 
 
@@ -33,17 +32,17 @@ class Job(NamedTuple):
     features: str
     level: int
     assembly: bool
+    is_linked: bool = False  # after LLVM, to a code object
 
     @staticmethod
     def of(text: str, target: Target, level: int = 2) -> Job:
-        return Job(
-            text, target.triple, target.processor, target.features, level, assembly=target.triple == SM_90A.triple
-        )
+        forms = target.device == "cuda", target.device == "hip"
+        return Job(text, target.triple, target.processor, target.features, level, *forms)
 
 
 def compile_job(job: Job) -> bytes:
-    code = bytes(cached_call("__main__:compile_module", pickle.dumps(tuple(job)), SCRIPT))
-    return link_code_object(code) if job.triple == GFX942.triple and not job.assembly else code
+    code = bytes(cached_call("__main__:compile_module", pickle.dumps(job[:-1]), SCRIPT))
+    return link_code_object(code) if job.is_linked else code
 
 
 def prepare_workers(count: int) -> None:
@@ -75,10 +74,10 @@ class CompileQueue:
 
     def compile(self, kernel: Kernel, target: Target, watch: Callable[[str], str]) -> tuple[str, Future[bytes]]:
         """The kernel's name and its code. `watch` sees the LLVM IR, if there is any."""
-        if target.triple == VULKAN.triple:
+        if target.device == "vulkan":
             name, code = SpirvEmitter(kernel, target).module()
             return name, self._threads.submit(bytes, code)
-        name, text = (CpuEmitter if target.is_cpu else _GPU_EMITTERS[target.triple])(kernel, target).module()
+        name, text = _EMITTERS[target.device](kernel, target).module()
         return name, self.submit(Job.of(watch(text), target))
 
     def submit(self, job: Job) -> Future[bytes]:

@@ -14,9 +14,10 @@ from tilewright.model import Model
 from tilewright.program import Program
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda import CudaExecutable, Session
-from tilewright.runtime.cuda_driver import call, driver, open_device
-from tilewright.runtime.cuda_launch import Graph
+from tilewright.runtime.cuda import driver, open_device, open_driver
+from tilewright.runtime.gpu import GpuExecutable, Session
+from tilewright.runtime.gpu_driver import call
+from tilewright.runtime.gpu_launch import Graph
 
 _COLD_BYTES = 150e6  # three times the L2 cache of an H100
 _MOST_COPIES = 256
@@ -30,7 +31,7 @@ def time_on_gpu(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[
     if peers:  # all contenders are launched in the same way, as the host's delay before a launch is part of each time
         return time_functions([model, *peers], [to_torch(array).cuda() for array in inputs], copies)
     with open_device().current():
-        session = Session()
+        session = Session(open_driver())
         return [median_seconds([_record_alone(model, inputs, copies, session)], session.stream)[0] / copies]
 
 
@@ -41,7 +42,7 @@ def _copies(read_bytes: int) -> int:
 def _record_alone(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
     """A graph of one call for each copy of the inputs. As under a caching allocator, the calls share their outputs."""
     binding, inputs = _bind(model.program, inputs), list(map(arrays.to_host, inputs))
-    executable = CudaExecutable(model.program)
+    executable = GpuExecutable(session.driver, model.program)
     sizes = [array.nbytes for array in inputs]
     results = [math.prod(shape) * x.dtype.bytes for shape, x in zip(binding.output_shapes, model.outputs, strict=True)]
     workspace, *addresses = session.reserve([binding.slot_offsets[-1], *results, *sizes * copies])
@@ -57,7 +58,8 @@ def _record_alone(model: Model, inputs: Sequence[Array], copies: int, session: S
         for tensors in sets:
             executable.launch(binding, tensors + outputs, workspace, session.status, stream)
 
-    return functools.partial(_replay_holding, functools.partial(Graph(launch_all).launch, session.stream), executable)
+    graph = Graph(session.driver, launch_all)
+    return functools.partial(_replay_holding, functools.partial(graph.launch, session.stream), executable)
 
 
 def _bind(program: Program, inputs: Sequence[Array]) -> Binding:

@@ -1,192 +1,226 @@
-"""Runs a program on an NVIDIA GPU.
-
-A call waits, and returns host arrays; inputs that are on the GPU already are read where they lie. With PyTorch's CUDA
-tensors it is instead queued on PyTorch's current stream, takes its memory from PyTorch's allocator, and works
-inside the caller's own graph.
-"""
+"""NVIDIA's driver, through cuda-bindings."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-import itertools
-import sys
-import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from tilewright.dtypes import Array
+from tilewright.buffers import TensorMap
 from tilewright.errors import Error
-from tilewright.program import Program, Signature
-from tilewright.runtime import arrays, dlpack
+from tilewright.indexing.expression import Index
+from tilewright.program import Kernel, Launch
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.cuda_driver import call, driver, open_device, relaxed_capture, release_with
-from tilewright.runtime.cuda_launch import Function, Replay, Step
-from tilewright.runtime.overlap import plan_overlap
+from tilewright.runtime.gpu_driver import Driver, Step, call
+from tilewright.runtime.overlap import Overlap
 
-_MOST_GRAPHS = 32
-_MOST_LOADERS = 8
-_ALIGNMENT = 256
-_ACCESS_ALIGNMENT = 16
+try:
+    from cuda.bindings import driver
+except ImportError:
+    raise Error("running on an NVIDIA GPU needs cuda-bindings: pip install 'tilewright[cuda]'") from None
 
+__all__ = ["Device", "driver", "open_device", "open_driver"]
 
-class Allocation:
-    def __init__(self, size: int) -> None:
-        self.size, self.address = size, int(call(driver.cuMemAlloc, max(size, 1)))
-        release_with(self, driver.cuMemFree, self.address)
-
-
-class Status:
-    """A word of host memory that kernels can write, so that reading it needs no copy."""
-
-    def __init__(self) -> None:
-        host = call(driver.cuMemHostAlloc, 4, driver.CU_MEMHOSTALLOC_DEVICEMAP)
-        release_with(self, driver.cuMemFreeHost, host)
-        self.address = int(call(driver.cuMemHostGetDevicePointer, host, 0))
-        self._word = ctypes.c_uint32.from_address(int(host))
-        self._word.value = 0
-
-    def take(self) -> int:
-        if value := self._word.value:
-            self._word.value = 0
-        return value
+_MOST_SPREAD = 4  # with more workgroups than this for each unit, crowding hardly matters
+_RESERVED_BYTES = 1024  # of shared memory, for each workgroup
+_TENSOR_MAP_BYTES = 128
+_ELEMENT_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only moves bits
 
 
-class Session:
-    """What one waiting call needs to itself."""
+class Device:
+    """The first GPU, through its primary context, which PyTorch shares."""
 
     def __init__(self) -> None:
-        self.stream = call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        release_with(self, driver.cuStreamDestroy, self.stream)
-        self.status, self.memory = Status(), Allocation(0)
+        try:
+            call(driver.cuInit, 0)
+        except (RuntimeError, OSError, Error) as error:
+            raise Error(
+                f"no NVIDIA GPU can be used ({str(error).splitlines()[0]}); use target='cpu' or device='sim'"
+            ) from None
+        self.handle = call(driver.cuDeviceGet, 0)
+        self.capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes, self.registers, self.threads = (
+            self._attribute(f"MAX_{name}_PER_MULTIPROCESSOR") for name in ("SHARED_MEMORY", "REGISTERS", "THREADS")
+        )
+        self.name: str = call(driver.cuDeviceGetName, 128, self.handle).split(b"\0")[0].decode()
 
-    def reserve(self, sizes: Sequence[int]) -> list[int]:
-        *offsets, total = _offsets(sizes)
-        if total > self.memory.size:
-            self.memory = Allocation(0)  # free the old block first
-            self.memory = Allocation(total)
-        return [self.memory.address + offset for offset in offsets]
-
-    def upload(self, addresses: Sequence[int], sources: Sequence[Array]) -> None:
-        for address, array in zip(addresses, sources, strict=True):
-            if array.nbytes:
-                call(driver.cuMemcpyHtoDAsync, address, arrays.address_of(array), array.nbytes, self.stream)
-
-    def download(self, addresses: Sequence[int], destinations: Sequence[Array]) -> None:
-        for address, array in zip(addresses, destinations, strict=True):
-            if array.nbytes:
-                call(driver.cuMemcpyDtoHAsync, arrays.address_of(array), address, array.nbytes, self.stream)
-
-
-def _offsets(sizes: Sequence[int]) -> list[int]:
-    return list(itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))
-
-
-def borrow(value: Any, name: str) -> dlpack.Borrowed:
-    borrowed = dlpack.borrow(value)
-    if not borrowed.is_row_major or borrowed.address % _ACCESS_ALIGNMENT or borrowed.device_number:
-        raise Error(f"input {name!r} must be row-major, 16-byte aligned and on the first GPU; pass a copy of it")
-    call(driver.cuStreamSynchronize, driver.CUstream(driver.CU_STREAM_LEGACY))
-    return borrowed
-
-
-def torch_inputs(inputs: Sequence[Any], signatures: Sequence[Signature]) -> list[Any]:
-    tensors = []
-    for value, signature in zip(inputs, signatures, strict=True):
-        if not arrays.is_torch(value) or not value.is_cuda or value.device.index != 0:
-            raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
-        value = value.contiguous()
-        tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)
-    return tensors
-
-
-class CudaExecutable:
-    def __init__(self, program: Program) -> None:
-        self.program, self.device = program, open_device()
-        kernels = {kernel.name: kernel for kernel in program.kernels}
-        with ThreadPoolExecutor(_MOST_LOADERS) as loaders:  # the driver compiles without the interpreter's lock
-            functions = dict(zip(kernels, loaders.map(Function, kernels.values()), strict=True))
-        with self.device.current():
-            self._queued_status = Status()
-        self._sessions: list[Session] = []
-        self._launching = threading.Lock()
-
-        @functools.lru_cache(maxsize=_MOST_GRAPHS)
-        def replay(binding: Binding) -> Replay:
-            steps: list[Step] = []
-            for launch, overlap in zip(binding.launches, plan_overlap(binding), strict=True):
-                steps.append(
-                    Step(launch, functions[launch.kernel.name], binding, steps[-1] if steps else None, overlap)
-                )
-            return Replay(steps)
-
-        self._replay = replay
+    def _attribute(self, name: str) -> int:
+        return int(
+            call(
+                driver.cuDeviceGetAttribute,
+                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                self.handle,
+            )
+        )
 
     @functools.cached_property
-    def _constants(self) -> list[int]:
-        """Uploaded on first use, as the callers of `run_at` have copies of their own."""
-        with relaxed_capture():
-            self._weights = Session()
-            addresses = self._weights.reserve([array.nbytes for array in self.program.constants])
-            self._weights.upload(addresses, self.program.constants)
-            call(driver.cuStreamSynchronize, self._weights.stream)
-        return addresses
+    def context(self) -> Any:
+        return call(driver.cuDevicePrimaryCtxRetain, self.handle)
 
-    def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        with self.device.current():
-            if any(arrays.is_torch(value) and value.is_cuda for value in inputs):
-                return self._queue(binding, inputs)
-            return self._run_and_wait(binding, inputs)
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call(driver.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
 
-    def launch(self, binding: Binding, tensors: list[int], workspace: int, status: Status, stream: Any) -> None:
-        with self._launching:
-            table = [*tensors, *self._constants, *binding.slot_addresses(workspace), status.address]
-            self._replay(binding).run(table, stream)
 
-    def run_at(self, binding: Binding, addresses: list[int], stream: int) -> None:
-        """Queue a run on the caller's memory, unchecked. `addresses` are the program's table, up to the status word."""
-        self.program.raise_fault(self._queued_status.take())
-        table = [*addresses, self._queued_status.address]
-        with self.device.current(), self._launching:
-            self._replay(binding).run(table, driver.CUstream(stream))
+@functools.cache
+def open_device() -> Device:
+    return Device()
 
-    def _run_and_wait(self, binding: Binding, inputs: Sequence[Any]) -> list[Array]:
-        named = enumerate(zip(inputs, self.program.inputs, strict=True))
-        borrowed = {n: borrow(value, x.name) for n, (value, x) in named if arrays.is_on_gpu(value)}
-        inputs = [np.empty(0) if n in borrowed else arrays.to_host(value) for n, value in enumerate(inputs)]
-        outputs = binding.empty_outputs()
-        with self._launching:
-            session = self._sessions.pop() if self._sessions else Session()
-        workspace, *addresses = session.reserve(
-            [binding.slot_offsets[-1], *(array.nbytes for array in (*inputs, *outputs))]
-        )
-        session.upload(addresses[: len(inputs)], inputs)
-        addresses = [borrowed[n].address if n in borrowed else address for n, address in enumerate(addresses)]
-        self.launch(binding, addresses, workspace, session.status, session.stream)
-        session.download(addresses[len(inputs) :], outputs)
-        call(driver.cuStreamSynchronize, session.stream)
-        status = session.status.take()
-        self._sessions.append(session)
-        self.program.raise_fault(status)
-        return outputs
 
-    def _queue(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        self.program.raise_fault(self._queued_status.take())
-        torch = sys.modules["torch"]
-        tensors = torch_inputs(inputs, self.program.inputs)
-        device = tensors[0].device
-        shapes = zip(binding.output_shapes, self.program.outputs, strict=True)
-        outputs = [torch.empty(shape, dtype=getattr(torch, str(x.dtype)), device=device) for shape, x in shapes]
-        workspace = torch.empty(binding.slot_offsets[-1], dtype=torch.uint8, device=device)
-        stream = driver.CUstream(torch.cuda.current_stream(device).cuda_stream)
-        self.launch(
-            binding,
-            [tensor.data_ptr() for tensor in tensors + outputs],
-            workspace.data_ptr(),
-            self._queued_status,
-            stream,
-        )
-        return outputs
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    mode = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
+class _Function:
+    """A kernel, which the driver compiles from PTX."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        module = call(driver.cuModuleLoadData, kernel.code + b"\0")
+        open_driver().release_with(self, driver.cuModuleUnload, module)
+        self.handle = call(driver.cuModuleGetFunction, module, kernel.name.encode())
+        # Neighbouring kernels that divide the on-chip memory differently cannot share a multiprocessor.
+        settings = {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": open_device().shared_bytes - _RESERVED_BYTES,
+            "PREFERRED_SHARED_MEMORY_CARVEOUT": 100,
+        }
+        for name, value in settings.items():
+            attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            call(driver.cuFuncSetAttribute, self.handle, attribute, value)
+
+    @functools.cached_property
+    def footprint(self) -> list[float]:
+        """The shares of a multiprocessor's shared memory, registers and threads that one workgroup takes."""
+        kernel, device = self.kernel, open_device()
+        registers = call(driver.cuFuncGetAttribute, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, self.handle)
+        shared = (kernel.staged_bytes + _RESERVED_BYTES) / device.shared_bytes
+        return [shared, -(-registers // 8) * 8 * kernel.threads / device.registers, kernel.threads / device.threads]
+
+
+class _Step(Step):
+    def __init__(
+        self, function: _Function, launch: Launch, binding: Binding, overlap: Overlap, previous: _Step | None
+    ) -> None:
+        super().__init__(function, launch, binding, overlap, previous)
+        self.function, kernel = function.handle, launch.kernel
+        previous = previous if kernel.awaits_dependencies else None
+        self.config = driver.CUlaunchConfig()
+        self.config.gridDimX, self.config.gridDimY, self.config.gridDimZ = self.workgroups, 1, 1
+        self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = kernel.threads, 1, 1
+        self.footprint = function.footprint
+        self.per_unit = -(-self.workgroups // open_device().multiprocessors)
+        self.config.sharedMemBytes = max(kernel.staged_bytes, self._spreading_bytes(previous))
+        attributes = []
+        if previous:  # the first kernel must wait for whatever the caller put on the stream
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+        if kernel.cluster > 1:
+            attributes.append(attribute := driver.CUlaunchAttribute())
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster = attribute.value.clusterDim
+            cluster.x, cluster.y, cluster.z = kernel.cluster, 1, 1
+        self.config.attrs, self.config.numAttrs = attributes, len(attributes)
+
+    def _spreading_bytes(self, previous: _Step | None) -> int:
+        """Shared memory to ask for only so that the workgroups spread over the chip.
+
+        Workgroups that cannot wait beside the kernel before them would crowd onto the first units that it leaves.
+        """
+        if previous is None or self.per_unit > _MOST_SPREAD:
+            return 0
+        shares = zip(previous.footprint, self.footprint, strict=True)
+        if all(theirs * previous.per_unit + ours * self.per_unit <= 1 for theirs, ours in shares):
+            return 0
+        return open_device().shared_bytes // (self.per_unit + 1)
+
+    def tensor_maps(self, addresses: Sequence[int]) -> list[bytes]:
+        return [_encode_tensor_map(x, addresses[position], self.binding) for position, x in self.kernel.tensor_maps]
+
+    def launch(self, stream: Any) -> None:
+        self.config.hStream = stream
+        call(driver.cuLaunchKernelEx, self.config, self.function, self.arguments, 0)
+
+    def node_parameters(self) -> Any:
+        parameters = driver.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.kernelParams = self.function, self.arguments
+        for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
+            setattr(parameters, name, getattr(self.config, name))
+        return parameters
+
+
+def _encode_tensor_map(tensor_map: TensorMap, address: int, value: Callable[[Index], int]) -> bytes:
+    size = tensor_map.buffer.dtype.bytes
+    # The driver refuses an empty tensor, whose map no copy would use.
+    tensor = (
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENT_TYPES[size]}"),
+        len(tensor_map.extents),
+        address + value(tensor_map.start) * size,
+        [driver.cuuint64_t(max(1, value(extent))) for extent in tensor_map.extents],
+        [driver.cuuint64_t(max(16, value(stride) * size)) for stride in tensor_map.strides[1:]],
+    )
+    manner = (
+        list(map(driver.cuuint32_t, tensor_map.steps)),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tensor_map.swizzle_bytes}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if tensor_map.corners:
+        corners = (list(map(value, corner)) for corner in tensor_map.corners)
+        encoded = call(driver.cuTensorMapEncodeIm2col, *tensor, *corners, *tensor_map.box, *manner)
+    else:
+        encoded = call(driver.cuTensorMapEncodeTiled, *tensor, list(map(driver.cuuint32_t, tensor_map.box)), *manner)
+    return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+def _captured_node(stream: Any) -> Any:
+    (node,) = call(driver.cuStreamGetCaptureInfo, stream)[3]
+    return driver.CUgraphNode(int(node))
+
+
+@functools.cache
+def open_driver() -> Driver:
+    return Driver(
+        current=open_device().current,
+        relaxed_capture=_relaxed_capture,
+        load=_Function,
+        step=_Step,
+        captured_node=_captured_node,
+        shares_arrays=True,
+        allocate=driver.cuMemAlloc,
+        free=driver.cuMemFree,
+        allocate_host=driver.cuMemHostAlloc,
+        mapped=driver.CU_MEMHOSTALLOC_DEVICEMAP,
+        device_address=driver.cuMemHostGetDevicePointer,
+        free_host=driver.cuMemFreeHost,
+        upload=driver.cuMemcpyHtoDAsync,
+        download=driver.cuMemcpyDtoHAsync,
+        copy=driver.cuMemcpyDtoDAsync,
+        create_stream=driver.cuStreamCreate,
+        non_blocking=driver.CUstream_flags.CU_STREAM_NON_BLOCKING,
+        wait=driver.cuStreamSynchronize,
+        destroy_stream=driver.cuStreamDestroy,
+        is_capturing=driver.cuStreamIsCapturing,
+        begin_capture=driver.cuStreamBeginCapture,
+        relaxed=driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+        end_capture=driver.cuStreamEndCapture,
+        destroy_graph=driver.cuGraphDestroy,
+        instantiate=driver.cuGraphInstantiate,
+        rebind_node=driver.cuGraphExecKernelNodeSetParams,
+        launch_graph=driver.cuGraphLaunch,
+        destroy_instance=driver.cuGraphExecDestroy,
+    )

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.buffers import Buffer
 from tilewright.dtypes import Array
+from tilewright.indexing.expression import Symbol
 from tilewright.plan import PlannedProgram
 from tilewright.program import Launch, Program
 from tilewright.runtime import arrays
@@ -80,10 +82,12 @@ def _launch(launch: Launch, binding: Binding, table: list[Array]) -> None:
         buffer: GlobalBuffer(buffer.name, table[position], buffer.dtype, binding(buffer.size))
         for buffer, position in zip(kernel.parameters, launch.arguments, strict=True)
     }
+    run_kernel(kernel, buffers, binding.values, binding(launch.kernel.workgroup_count))
+
+
+def run_kernel(kernel: Kernel, buffers: dict[Buffer, GlobalBuffer], sizes: dict[Symbol, int], workgroups: int) -> None:
     subgroups = kernel.subgroup.extent.offset
-    for first in range(0, binding(launch.kernel.workgroup_count), kernel.cluster):
+    for first in range(0, workgroups, kernel.cluster):
         cluster = Cluster(kernel.cluster, subgroups, kernel.staged_bytes)
         members = [(first + rank, number) for rank in range(kernel.cluster) for number in range(subgroups)]
-        cluster.run(
-            [Intrinsics(Subgroup(kernel, buffers, binding.values, cluster, *member)).run() for member in members]
-        )
+        cluster.run([Intrinsics(Subgroup(kernel, buffers, sizes, cluster, *member)).run() for member in members])

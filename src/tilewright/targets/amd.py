@@ -59,6 +59,7 @@ GFX942 = Target(  # with the sizes of an MI300X
     memory_bytes_per_cycle=2520,
     launch_cycles=6000,
     hertz=2.1e9,
+    device="hip",
     most_workgroups=2**22 - 1,  # a launch counts lanes, in 32 bits
     # Two at a time, so that a lane reads 16 bytes at once. That reorders the depth, but alike for both operands.
     matrix=_instruction("mfma.16x16x16.twice", 1024, _vectors(4, 8), _vectors(4, 4)),

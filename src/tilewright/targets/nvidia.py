@@ -22,6 +22,7 @@ SM_90A = Target(
     memory_bytes_per_cycle=2027,
     launch_cycles=2500,
     hertz=1.48e9,
+    device="cuda",
     matrix=MatrixInstruction(
         name="wgmma",
         operand_types=(DType.BFLOAT16, DType.FLOAT16),
@@ -77,6 +78,7 @@ SM_80 = Target(  # with the sizes of an A100
     memory_bytes_per_cycle=1100,
     launch_cycles=4000,
     hertz=1.41e9,
+    device=SM_90A.device,
     matrix=_MMA_SYNC,
     async_copy=AsyncCopy(least_bytes=4),
     banks=Banks(32, (runs_of(32, 32), runs_of(16, 32), runs_of(8, 32))),

@@ -78,6 +78,7 @@ class Target:
     memory_bytes_per_cycle: float  # for the whole chip
     launch_cycles: int
     hertz: float  # under load
+    device: str = "cpu"  # what runs its code, which also tells its family
     most_workgroups: int = 2**31 - 1
     has_masked_vectors: bool = False
     matrix: MatrixInstruction | None = None

@@ -17,6 +17,7 @@ VULKAN = Target(
     memory_bytes_per_cycle=256,
     launch_cycles=8000,
     hertz=1.5e9,
+    device="vulkan",
     has_atomics=False,  # wgpu cannot read the result of a compare-and-swap
     groups_loads=True,
 )

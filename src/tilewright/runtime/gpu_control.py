@@ -1,4 +1,4 @@
-"""Runs a program with control flow on an NVIDIA GPU.
+"""Runs a program with control flow on an NVIDIA or AMD GPU.
 
 Each straight segment replays as a graph, and the host waits only where it reads a size or a condition back. The call as
 a whole always waits, so it cannot be part of a caller's own graph.
@@ -16,8 +16,8 @@ from tilewright.plan import PlannedProgram
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.control import Follower
-from tilewright.runtime.cuda import Allocation, CudaExecutable, Session, borrow, torch_inputs
-from tilewright.runtime.cuda_driver import call, driver, open_device
+from tilewright.runtime.gpu import Allocation, GpuExecutable, Session, borrow, torch_inputs
+from tilewright.runtime.gpu_driver import Driver, call
 
 
 class _Block(NamedTuple):
@@ -26,21 +26,21 @@ class _Block(NamedTuple):
 
 
 class _Stream:
-    def __init__(self, program: PlannedProgram, segments: Sequence[CudaExecutable]) -> None:
-        self.program, self.segments, self.session = program, segments, Session()
-        self._workspace = Allocation(0)
+    def __init__(self, driver: Driver, program: PlannedProgram, segments: Sequence[GpuExecutable]) -> None:
+        self.driver, self.program, self.segments = driver, program, segments
+        self.session, self._workspace = Session(driver), Allocation(driver, 0)
 
     def allocate(self, size: int) -> _Block:
-        return _Block((allocation := Allocation(size)).address, allocation)
+        return _Block((allocation := Allocation(self.driver, size)).address, allocation)
 
     def copy(self, source: _Block, destination: _Block, offset: int, count: int) -> None:
         if count:
-            call(driver.cuMemcpyDtoDAsync, destination.address + offset, source.address, count, self.session.stream)
+            call(self.driver.copy, destination.address + offset, source.address, count, self.session.stream)
 
     def run(self, segment: int, binding: Binding, tensors: list[_Block]) -> None:
         if (size := binding.slot_offsets[-1]) > self._workspace.size:
             self.wait()
-            self._workspace = Allocation(max(size, 2 * self._workspace.size))
+            self._workspace = Allocation(self.driver, max(size, 2 * self._workspace.size))
         addresses, session = [block.address for block in tensors], self.session
         self.segments[segment].launch(binding, addresses, self._workspace.address, session.status, session.stream)
 
@@ -50,21 +50,22 @@ class _Stream:
         return list(map(int, words))
 
     def wait(self) -> None:
-        call(driver.cuStreamSynchronize, self.session.stream)
+        self.session.wait()
         self.program.raise_fault(self.session.status.take())
 
 
-class PlannedCudaExecutable:
-    def __init__(self, program: PlannedProgram, segments: Sequence[Any]) -> None:
-        self.program, self._segments = program, segments
+class PlannedGpuExecutable:
+    def __init__(self, driver: Driver, program: PlannedProgram, segments: Sequence[Any]) -> None:
+        self.driver, self.program, self._segments = driver, program, segments
         self._idle: list[tuple[_Stream, Follower[_Block]]] = []
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        with open_device().current():
+        inputs = inputs if self.driver.shares_arrays else list(map(arrays.to_host, inputs))
+        with self.driver.current():
             try:
                 stream, follower = self._idle.pop()
             except IndexError:
-                follower = Follower(self.program, stream := _Stream(self.program, self._segments))
+                follower = Follower(self.program, stream := _Stream(self.driver, self.program, self._segments))
             try:
                 is_torch = any(arrays.is_torch(value) and value.is_cuda for value in inputs)
                 return (self._run_on_torch if is_torch else self._run_on_host)(stream, follower, binding, inputs)
@@ -81,7 +82,8 @@ class PlannedCudaExecutable:
         blocks = {n: _Block(address, None) for n, address in zip(hosted, addresses, strict=True)}
         for n in range(len(inputs)):
             if n not in hosted:
-                blocks[n] = _Block((borrowed := borrow(inputs[n], self.program.inputs[n].name)).address, borrowed)
+                borrowed = borrow(self.driver, inputs[n], self.program.inputs[n].name)
+                blocks[n] = _Block(borrowed.address, borrowed)
         results = follower.run(binding, [blocks[n] for n in range(len(inputs))])
         outputs = [arrays.empty(shape, x.dtype) for (_, shape), x in zip(results, self.program.outputs, strict=True)]
         stream.session.download([block.address for block, _ in results], outputs)
