@@ -14,9 +14,10 @@ from tilewright.backends.cpu import CpuEmitter
 from tilewright.backends.emitter import Emitter
 from tilewright.backends.nvidia import NvidiaEmitter
 from tilewright.backends.spirv.emitter import SpirvEmitter
-from tilewright.backends.workers import PACKAGE, SCRIPT, most_workers, start_workers
+from tilewright.backends.workers import SCRIPT, cancel_calls_on, most_workers, start_workers
 from tilewright.config.selection import Split, Variant, select_variants
 from tilewright.dispatch.ir import Dispatch
+from tilewright.files import PACKAGE
 from tilewright.targets import Target
 from tilewright.thread.ir import Kernel
 
@@ -56,7 +57,8 @@ class CompileQueue:
     """Works in the background while the caller generates the next kernel."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(most_workers())
+        self._closed = threading.Event()
+        self._threads = ThreadPoolExecutor(most_workers(), initializer=cancel_calls_on, initargs=(self._closed,))
         self._submitted: dict[Job, Future[bytes]] = {}
 
     def rank(
@@ -86,4 +88,5 @@ class CompileQueue:
         return self._submitted[job]
 
     def close(self) -> None:
+        self._closed.set()
         self._threads.shutdown(wait=False, cancel_futures=True)

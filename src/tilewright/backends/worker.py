@@ -8,10 +8,13 @@ import contextlib
 import functools
 import gc
 import importlib
+import os
 import pickle
 import pkgutil
+import select
 import signal
 import sys
+import threading
 
 import llvmlite.binding as llvm
 
@@ -34,8 +37,16 @@ def compile_module(text: str, triple: str, processor: str, features: str, level:
     return machine.emit_assembly(module).encode() if assembly else bytes(machine.emit_object(module))
 
 
+def _end_with_parent() -> None:
+    """Even in the middle of a call. With no events asked for, only the closing of the pipe ends the wait."""
+    (poll := select.poll()).register(sys.stdin, 0)
+    poll.poll()
+    os._exit(0)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)

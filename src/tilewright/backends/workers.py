@@ -5,52 +5,81 @@ import contextlib
 import os
 import pickle
 import queue
-import subprocess
+import selectors
+import signal
 import sys
-import tempfile
+import threading
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from pathlib import Path
+from subprocess import PIPE, Popen, TimeoutExpired
 
 import llvmlite
 import ml_dtypes
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.files import PACKAGE
 
-PACKAGE = Path(__file__).parents[1]
 SCRIPT = Path(__file__).with_name("worker.py")
 _MOST_WORKERS = 16
+_REPORT_BYTES = 2000
+_POLL_SECONDS, _EXIT_SECONDS = 0.1, 2
+_cancelled: ContextVar[threading.Event] = ContextVar("cancelled")
+
+
+class _KilledError(Error):
+    """From outside, so the call itself may be sound."""
 
 
 class _Worker:
     def __init__(self, *modules: str) -> None:
-        self.errors = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         folders = (str(Path(x).parent) for x in (PACKAGE, *llvmlite.__path__, *ml_dtypes.__path__, *np.__path__))
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", SCRIPT, *modules],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.errors,
-            env=environment,
-        )
+        try:
+            self.process = Popen(
+                [sys.executable, "-P", SCRIPT, *modules], stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment
+            )
+        except OSError as error:
+            raise Error(f"cannot start a compile worker: {error}") from None
+        self._report = b""
 
     def call(self, function: str, arguments: bytes) -> bytes:
+        """Whatever goes wrong, an interrupt included, ends the worker."""
         assert self.process.stdin
-        assert self.process.stdout
         try:
             pickle.dump((function, arguments), self.process.stdin)
             self.process.stdin.flush()
-            return bytes(pickle.load(self.process.stdout))
+            return self._await_result()
         except (EOFError, OSError, pickle.UnpicklingError):
-            self.errors.seek(0)
-            report = self.errors.read().decode(errors="replace")[-2000:]
+            with contextlib.suppress(TimeoutExpired):  # it closes its pipes just before it has a status
+                self.process.wait(_EXIT_SECONDS)
             self.close()
-            raise Error(f"a compile worker ended with status {self.process.returncode}\n{report}".strip()) from None
+            if -(status := self.process.returncode) in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM):
+                name = signal.Signals(-status).name
+                raise _KilledError(f"a compile worker was killed by {name}; the machine may lack memory") from None
+            report = self._report[-_REPORT_BYTES:].decode(errors="replace")
+            raise Error(f"a compile worker ended with status {status}\n{report}".strip()) from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _await_result(self) -> bytes:
+        assert self.process.stdout
+        assert self.process.stderr
+        with selectors.PollSelector() as selector:
+            result = selector.register(self.process.stdout, selectors.EVENT_READ)
+            selector.register(self.process.stderr, selectors.EVENT_READ)
+            while not (cancelled := _cancelled.get(None)) or not cancelled.is_set():
+                for ready, _ in selector.select(_POLL_SECONDS):
+                    if ready is result:
+                        return bytes(pickle.load(self.process.stdout))
+                    self._report = self._report[-_REPORT_BYTES:] + os.read(ready.fd, _REPORT_BYTES)
+        raise CancelledError
 
     def close(self) -> None:
         self.process.kill()
-        self.process.communicate()
-        self.errors.close()
+        self._report += self.process.communicate()[1]
 
 
 _idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
@@ -88,9 +117,16 @@ def start_workers(count: int, module: str) -> None:
         _idle.put(_Worker(module))
 
 
+def cancel_calls_on(event: threading.Event) -> None:
+    """From now on, the calls of this thread end as soon as `event` is set."""
+    _cancelled.set(event)
+
+
 def call_in_worker(function: str, arguments: bytes) -> bytes:
     """`function` is "module:name". The arguments and the result are pickles."""
-    worker = _take_worker()
-    result = worker.call(function, arguments)
+    try:
+        result = (worker := _take_worker()).call(function, arguments)
+    except _KilledError:
+        result = (worker := _Worker()).call(function, arguments)
     _idle.put(worker)
     return result
