@@ -11,6 +11,7 @@ from tilewright import program
 from tilewright.backends.compiler import CompileQueue, Job
 from tilewright.backends.cpu_host import plan_module, pool_module
 from tilewright.buffers import Buffer
+from tilewright.config.schedules import Schedule
 from tilewright.config.selection import Variant
 from tilewright.dispatch.ir import Call, Dispatch
 from tilewright.dispatch.memory import plan_memory
@@ -29,6 +30,15 @@ from tilewright.trace import TEXT, Form, Trace
 _STATUS_WORD = Tensor("status", STATUS.dtype, STATUS.shape)
 
 
+class Lowering(NamedTuple):
+    """How a kernel came about."""
+
+    whole: Dispatch  # what the config was chosen for; a later sweep may have taken over the combining of its splits
+    variant: Variant
+    schedule: Schedule
+    workgroup: Workgroup
+
+
 @dataclass(frozen=True, eq=False)
 class Part:
     """One kernel of a dispatch, on its way through LLVM."""
@@ -40,6 +50,16 @@ class Part:
     assumptions: tuple[Index, ...]
     private: dict[Buffer, Index]  # the element counts of buffers that only this dispatch's kernels use
     streamed: set[Buffer]
+    lowering: Lowering
+
+
+class Linked(NamedTuple):
+    """A program with what it was made of. It has one launch for each part of each call, in their order."""
+
+    program: Program
+    target: Target
+    calls: list[Call]
+    parts: dict[Dispatch, list[Part]]
 
 
 class _Step(NamedTuple):
@@ -59,8 +79,8 @@ class Linker:
     def __exit__(self, *_: object) -> None:
         self.queue.close()
 
-    def emit(self, kernel: Kernel, workgroup: Workgroup, variant: Variant, dispatch: Dispatch) -> Part:
-        name, code = "simulated", None
+    def emit(self, kernel: Kernel, lowering: Lowering, dispatch: Dispatch) -> Part:
+        name, code, variant, workgroup = "simulated", None, lowering.variant, lowering.workgroup
         if not self.simulated:
             name, code = self.queue.compile(kernel, self.target, lambda text: self.trace("llvm", TEXT, text))
         # A variant for few results never needs partial sums for more.
@@ -72,7 +92,7 @@ class Linker:
                 )
         reach = {private.get(buffer, buffer.size) for buffer in workgroup.parameters} | set(workgroup.extents)
         assumptions = tuple(NARROW_INDEX_LIMIT - extent for extent in sorted(reach, key=str) if kernel.index_bits == 32)
-        return Part(name, kernel, code, variant.conditions(dispatch), assumptions, private, dispatch.streamed)
+        return Part(name, kernel, code, variant.conditions(dispatch), assumptions, private, dispatch.streamed, lowering)
 
     def _finish(self, part: Part) -> program.Kernel:
         kernel = part.kernel
@@ -117,11 +137,18 @@ class Linker:
             tuple(assumption for assumption in assumptions if not assumption.is_nonnegative),
             {fault_code(check.message): check.message for check in checks},
         )
-        if self.target.is_cpu and not self.simulated:
-            plan = self.queue.submit(Job.of(plan_module(linked.launches, linked.sizes), self.target, level=0))
-            pool = self.queue.submit(Job.of(pool_module(self.target.triple), self.target))
-            linked = dataclasses.replace(linked, host_code=(plan.result(), pool.result()))
-        return self.trace("program", Form(format_program), linked)
+        linked = linked if self.simulated else with_host_code(linked, self.target, self.queue)
+        return self.trace(
+            "program", Form(lambda x: format_program(x.program)), Linked(linked, self.target, calls, parts)
+        ).program
+
+
+def with_host_code(linked: Program, target: Target, queue: CompileQueue) -> Program:
+    if not target.is_cpu:
+        return linked
+    plan = queue.submit(Job.of(plan_module(linked.launches, linked.sizes), target, level=0))
+    pool = queue.submit(Job.of(pool_module(target.triple), target))
+    return dataclasses.replace(linked, host_code=(plan.result(), pool.result()))
 
 
 def _steps(calls: list[Call], parts: dict[Dispatch, list[Part]]) -> list[_Step]:

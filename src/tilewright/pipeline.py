@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.buffers import Buffer
@@ -11,6 +11,7 @@ from tilewright.config.chain import ChainSchedule
 from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.masks import realign_masks
+from tilewright.config.overrides import Overrides, overridden
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import BundleSchedule, schedules_of
 from tilewright.config.selection import Split, Variant, select_variants
@@ -20,7 +21,7 @@ from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
-from tilewright.dispatch.ir import Dispatch, fixed_buffers, order_updates
+from tilewright.dispatch.ir import Call, Dispatch, fixed_buffers, order_updates
 from tilewright.dispatch.matrix_vector import recompute_vectors, sweep_vector_products
 from tilewright.dispatch.merging import merge_calls
 from tilewright.dispatch.overwriting import overwrite_inputs
@@ -34,7 +35,7 @@ from tilewright.dispatch.storage import choose_storage
 from tilewright.distribute.lowering import distribute
 from tilewright.dtypes import DType
 from tilewright.graph.ir import Graph
-from tilewright.linking import Linker, Part
+from tilewright.linking import Linker, Lowering, Part
 from tilewright.program import Program
 from tilewright.targets import Target
 from tilewright.thread.grouping import group_loads
@@ -59,6 +60,7 @@ class Options:
     simulated: bool = False
     split: Split = "auto"
     deterministic: bool = False  # a GPU too scatters in order, as a CPU always does
+    overrides: Overrides = field(default_factory=dict)
 
 
 def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
@@ -80,26 +82,32 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target)))
     calls = trace("packed", CALLS, pack_constants(calls, target))
     calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))
+    return compile_calls(graph, calls, options, trace)
 
+
+def compile_calls(graph: Graph, calls: list[Call], options: Options, trace: Trace) -> Program:
+    """The second half, which tuning runs on one call at a time. Of the graph it needs only the inputs and outputs."""
+    target, outputs = options.target, set(graph.outputs.values())
     with Linker(target, options.simulated, trace) as linker:
         ranked = linker.queue.rank(dict.fromkeys(call.dispatch for call in calls), target, options.split)
 
         @functools.cache
         def variants_of(dispatch: Dispatch) -> list[Variant]:
-            return ranked[dispatch].result() if dispatch in ranked else select_variants(dispatch, target, options.split)
+            best = ranked[dispatch].result() if dispatch in ranked else select_variants(dispatch, target, options.split)
+            return overridden(best, dispatch, target, options.overrides)
 
-        calls, chosen = merge_combining(calls, variants_of, outputs, target)
+        calls, wholes = merge_combining(calls, variants_of, outputs, target)
         calls = trace("bundled", CALLS, bundle_sweeps(calls, variants_of, target))
 
         def kernels(dispatch: Dispatch, fixed: frozenset[Buffer]) -> Iterator[Part]:
-            for variant in chosen.get(dispatch) or variants_of(dispatch):
+            for variant in variants_of(whole := wholes.get(dispatch, dispatch)):
                 for schedule in schedules_of(dispatch, target, variant.config):
                     trace("config", TEXT, schedule.config)
                     workgroup = trace("tile", TILE, _GENERATORS[type(schedule)](schedule))
                     kernel = trace("thread", THREAD, distribute(workgroup, target, fixed))
                     if target.groups_loads:
                         kernel = trace("grouped", THREAD, group_loads(kernel))
-                    yield linker.emit(kernel, workgroup, variant, dispatch)
+                    yield linker.emit(kernel, Lowering(whole, variant, schedule, workgroup), dispatch)
 
         parts = {dispatch: list(kernels(dispatch, fixed)) for dispatch, fixed in fixed_buffers(calls).items()}
         return linker.link(graph.returned(), calls, parts)

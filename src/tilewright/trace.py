@@ -50,3 +50,18 @@ class Trace:
             form.verify(result)
         self._started = time.perf_counter()
         return result
+
+
+class Recording(Trace):
+    """Keeps what every stage produced."""
+
+    def __init__(self, dump: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(dump)
+        self.records: list[tuple[str, Form, Any]] = []
+
+    def __call__(self, stage: str, form: Form, result: T) -> T:
+        self.records.append((stage, form, result))
+        return super().__call__(stage, form, result)
+
+    def of_stage(self, name: str) -> list[Any]:
+        return [result for stage, _, result in self.records if stage == name]

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tilewright.config.selection import Variant
+from tilewright.config.selection import Origin, Variant, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.config.sweep_choice import with_usual_threads
 from tilewright.dispatch.ir import Bundle, Call, Dispatch
@@ -57,7 +57,11 @@ def _subgroups(dispatch: Dispatch, variants_of: Callable[[Dispatch], list[Varian
     if sum(filter(None, sizes)) > _MOST_BYTES:
         return None
     variant, *others = variants_of(dispatch)
+    if variant.origin is Origin.TUNED:  # it was timed alone, and a launch saved is worth more
+        variant, *others = select_variants(dispatch, target, "auto")
     is_plain = not others and variant.config.splits == 1 and variant.config.jam == (1, 1)
+    if variant.origin is Origin.GIVEN:  # a member gets the heuristics' config, changed to suit the others
+        return None
     return with_usual_threads(SweepSchedule(dispatch, target, variant.config)).subgroups if is_plain else None
 
 
@@ -65,4 +69,4 @@ def _beside(first: Call, second: Call) -> Call:
     second = second.with_buffers_of(first)
     members = first.dispatch.members if isinstance(first.dispatch, Bundle) else (first.dispatch,)
     bundle = Bundle((), first.dispatch.results + second.dispatch.results, members=(*members, second.dispatch))
-    return first.with_dispatch(bundle, second.arguments)
+    return first.merged(second, bundle)

@@ -30,13 +30,22 @@ _LONG = 32  # a dynamic number of keys is taken to be this many times the probe
 def choose_chain_config(
     dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None
 ) -> LoweringConfig:
+    assert dispatch.chain
+    keys = count_at(dispatch.chain.keys[-1].extent, {symbol: size * _LONG for symbol, size in sizes.items()})
+    cycles = chain_cycles(dispatch, target, sizes, splits, keys)
+    return min(cycles, key=cycles.__getitem__)
+
+
+def chain_cycles(
+    dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None, keys: int | None = None
+) -> dict[LoweringConfig, float]:
     options = {}
     for schedule in _candidates(dispatch, target):
-        for count in [splits] if splits else _split_counts(schedule, sizes):
+        for count in [splits] if splits else _split_counts(schedule, sizes, keys):
             config = dataclasses.replace(schedule.config, splits=count)
             config = dataclasses.replace(config, store_stages=0) if count > 1 else config
-            options[config] = _cycles(schedule, sizes, count)
-    return min(options, key=options.__getitem__)
+            options[config] = estimate_chain(schedule, sizes, count, keys)
+    return options
 
 
 def _candidates(dispatch: Dispatch, target: Target) -> Iterator[ChainSchedule]:
@@ -64,22 +73,22 @@ def _with_slots(tiling: LoweringConfig, stages_results: bool) -> Iterator[Loweri
         )
 
 
-def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> tuple[int, int]:
-    """Tiles, and the steps of each."""
+def _counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int], keys: int | None) -> tuple[int, int]:
+    """Tiles, and the steps of each. `keys` stands in for the number that the sizes give."""
     height, step = schedule.config.workgroup[0], schedule.config.reduction
-    keys = count_at(schedule.keys.extent, {symbol: size * _LONG for symbol, size in sizes.items()})
+    keys = keys or count_at(schedule.keys.extent, sizes)
     tiles = count_at(trip_count(schedule.outer_loops), sizes) * -(-count_at(schedule.rows.extent, sizes) // height)
     return tiles, -(-keys // step)
 
 
-def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int]) -> set[int]:
-    tiles, steps = _counts(schedule, sizes)
+def _split_counts(schedule: ChainSchedule, sizes: Mapping[Symbol, int], keys: int | None) -> set[int]:
+    tiles, steps = _counts(schedule, sizes, keys)
     return {1, max(1, min(schedule.target.units // tiles, steps, _MOST_SHARES))}
 
 
-def _cycles(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int) -> float:
+def estimate_chain(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits: int, keys: int | None = None) -> float:
     config, chain, teams = schedule.config, schedule.chain, schedule.teams
-    (tiles, whole_steps), height, stride = _counts(schedule, sizes), config.workgroup[0], config.reduction
+    (tiles, whole_steps), height, stride = _counts(schedule, sizes, keys), config.workgroup[0], config.reduction
     steps: float = -(-whole_steps // splits)
     masked_steps = float(schedule.keys.extent.alignment % stride != 0)
     if schedule.weights.diagonals and splits == 1:

@@ -20,20 +20,20 @@ _MOST_SHARES = 8  # they are written out one by one
 
 def merge_combining(
     calls: list[Call], variants_of: Callable[[Dispatch], list[Variant]], kept: Collection[Tensor], target: Target
-) -> tuple[list[Call], dict[Dispatch, list[Variant]]]:
-    """The new calls, and the configs of the partial sums among them."""
+) -> tuple[list[Call], dict[Dispatch, Dispatch]]:
+    """The new calls, and for the partial sums among them the whole contractions, whose configs they take."""
     users = count_users(calls, kept)
     merged: list[Call] = []
-    chosen: dict[Dispatch, list[Variant]] = {}
+    wholes: dict[Dispatch, Dispatch] = {}
     for call in calls:
         if merged and _follows(call, merged[-1]) and (parts := _parts(merged[-1], variants_of)):
             (partial, combining), sweep = parts, call.with_buffers_of(parts[1])
             unwanted = frozenset(x for x in combining.dispatch.written if users[combining.arguments[x]] == 2)
             if both := join(combining.dispatch, sweep.dispatch, unwanted, target):
-                chosen[partial.dispatch] = variants_of(merged[-1].dispatch)
+                wholes[partial.dispatch] = merged[-1].dispatch
                 merged[-1], call = partial, sweep.with_dispatch(both, combining.arguments)
         merged.append(call)
-    return merged, chosen
+    return merged, wholes
 
 
 def _follows(call: Call, before: Call) -> bool:

@@ -1,6 +1,14 @@
 """The one value that drives all tiling."""
 
+import dataclasses
+import json
+import numbers
+import types
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, get_args
+
+from tilewright.errors import Error
 
 Pair = tuple[int, int]
 
@@ -32,6 +40,21 @@ class LoweringConfig:
     splits: int = 1  # workgroups that share one reduction
     head: int = 0  # cuts the outermost rows here, into whole waves and a rest that is split; each is configured anew
 
+    @staticmethod
+    def of(fields: Mapping[str, object]) -> "LoweringConfig":
+        """From what a user wrote, with lists for tuples."""
+        known = {field.name: field for field in dataclasses.fields(LoweringConfig)}
+        if unknown := [name for name in fields if name not in known]:
+            raise Error(f"a config has no field {unknown[0]!r}; its fields are {', '.join(known)}")
+        if missing := [name for name, x in known.items() if x.default is dataclasses.MISSING and name not in fields]:
+            raise Error(f"the config lacks {', '.join(missing)}")
+        return LoweringConfig(**{name: whole_numbers(name, value, known[name].type) for name, value in fields.items()})
+
+    def fields_unlike(self, other: "LoweringConfig | None" = None) -> dict[str, Any]:
+        """Without another config, all those that do not have their default."""
+        others = vars(other) if other else {field.name: field.default for field in dataclasses.fields(self)}
+        return {name: value for name, value in vars(self).items() if value != others[name]}
+
     @property
     def grid(self) -> Pair:
         """How many subgroup tiles make a workgroup's."""
@@ -62,3 +85,21 @@ class LoweringConfig:
             if outer[0] % inner[0] or outer[1] % inner[1]:
                 return f"a tile of {outer} cannot be cut into tiles of {inner}"
         return None
+
+
+def whole_numbers(name: str, value: object, annotation: Any) -> Any:
+    """`value` as the integer or the nested tuples that `annotation` describes."""
+    if isinstance(annotation, types.UnionType):
+        return None if value is None else whole_numbers(name, value, get_args(annotation)[0])
+    if parts := get_args(annotation):
+        if not isinstance(value, list | tuple) or len(value) != len(parts):
+            raise Error(f"{name} has {value!r} where it takes a list of {len(parts)}")
+        return tuple(whole_numbers(name, *pair) for pair in zip(value, parts, strict=True))
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise Error(f"{name} has {value!r} where it takes a whole number, 0 or more")
+    return int(value)
+
+
+def format_fields(fields: Mapping[str, Any], separator: str = ", ") -> str:
+    """As a tuning file has them."""
+    return separator.join(f"no {name}" if x is None else f"{name} = {json.dumps(x)}" for name, x in fields.items())

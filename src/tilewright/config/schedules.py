@@ -21,6 +21,12 @@ class BundleSchedule(NamedTuple):
     members: tuple[SweepSchedule, ...]
 
 
+class IllegalConfigError(Error):
+    def __init__(self, config: LoweringConfig, target: Target, problem: str) -> None:
+        super().__init__(f"{config} cannot be used on {target.name}: {problem}")
+        self.problem = problem
+
+
 Schedule = BundleSchedule | ChainSchedule | ContractionSchedule | SweepSchedule
 
 
@@ -44,7 +50,7 @@ def schedules_of(dispatch: Dispatch, target: Target, config: LoweringConfig) -> 
         return [_checked(partial, target, config), *others]
 
     if not can_split(dispatch):
-        raise Error(f"{config} cannot be used: only reductions whose totals no column needs can be split")
+        raise IllegalConfigError(config, target, "only reductions whose totals no column needs can be split")
     if contraction:
         parts = peel_borders(contraction, config.patch)
         configs = [config, *(select_for_share(dispatch.with_reduction(border), target) for border in parts[1:])]
@@ -66,5 +72,5 @@ def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Sche
             schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam, config.jam_height), target, config)
         ).problem()
     if problem:
-        raise Error(f"{config} cannot be used on {target.name}: {problem}")
+        raise IllegalConfigError(config, target, problem)
     return schedule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Iterator
@@ -27,11 +28,21 @@ _PROBES = 64, 12, 1  # every dynamic size is set to each of these in turn
 _TOLERANCE = 1.12  # a config this close to the best also serves the next smaller probe
 
 
+class Origin(enum.StrEnum):
+    HEURISTICS = "heuristics"
+    TUNED = "tuned"
+    GIVEN = "given"
+
+
 @dataclass(frozen=True)
 class Variant:
     config: LoweringConfig
     least: int = 0  # it runs when `least <= number of results < limit`
     limit: int | None = None
+    origin: Origin = Origin.HEURISTICS
+
+    def serves(self, results: int) -> bool:
+        return self.least <= results and (self.limit is None or results < self.limit)
 
     def conditions(self, dispatch: Dispatch) -> tuple[Index, ...]:
         results = trip_count(dispatch.loops)
@@ -44,7 +55,7 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
         return select_variants(dispatch.members[0], target, split)
     probes = [_probe(dispatch, size) for size in _PROBES]
     counts = [count_at(trip_count(dispatch.loops), sizes) for sizes in probes]
-    splits, ranking = _requested_splits(dispatch, split), Ranking(dispatch, target)
+    splits, ranking = requested_splits(dispatch, split), Ranking(dispatch, target)
     variants: list[Variant] = []
     for position, sizes in enumerate(probes):
         if variants and counts[position] >= counts[position - 1]:
@@ -70,8 +81,12 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
 
 def select_for_share(dispatch: Dispatch, target: Target) -> LoweringConfig:
     """For a part of a reduction, whose results are partial sums however few its shares are."""
-    cycles = dict(Ranking(dispatch, target, patches=False).partial_options(_probe(dispatch, _PROBES[0]), also=[1]))
+    cycles = dict(Ranking(dispatch, target, patches=False).partial_options(usual_sizes(dispatch), also=[1]))
     return min(cycles, key=cycles.__getitem__)
+
+
+def usual_sizes(dispatch: Dispatch) -> Sizes:
+    return _probe(dispatch, _PROBES[0])
 
 
 def _probe(dispatch: Dispatch, size: int) -> Sizes:
@@ -79,7 +94,7 @@ def _probe(dispatch: Dispatch, size: int) -> Sizes:
     return {symbol: size for symbol in symbols if symbol.is_size}
 
 
-def _requested_splits(dispatch: Dispatch, split: Split) -> int | None:
+def requested_splits(dispatch: Dispatch, split: Split) -> int | None:
     """None leaves the choice to the cost model."""
     if split == "off" or not (dispatch.chain or can_split(dispatch)):
         return 1

@@ -76,7 +76,9 @@ def _form(piece: Piece, whole: Tensor, inlined: Collection[Tensor], storage: dic
         loops = tuple(loop for loop in piece.axes if loop.extent is not ONE)
     result = Result.at(scalar.rewrite(destination, flatten), scalar.rewrite(value, flatten), piece.combiner)
     dispatch = simplify_loops(_rename(Dispatch(loops, (result,))))
-    return Call(whole.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()})
+    computed = (x for x in (*piece.operands, whole) if x in inlined or x is whole)
+    sources = tuple(name for x in computed for name in (x.sources if isinstance(x, Structured) else [x.name]))
+    return Call(whole.name, dispatch, {buffer: tensor for tensor, buffer in buffers.items()}, sources)
 
 
 def _destination(whole: Tensor, place: tuple[Index, ...], found: dict[Symbol, Scalar]) -> Load:

@@ -172,6 +172,7 @@ class Call:
     name: str
     dispatch: Dispatch
     arguments: dict[Buffer, Tensor]
+    sources: tuple[str, ...] = ()  # the names of the model's ops that it computes; no kernel depends on them
 
     @cached_property
     def reads(self) -> frozenset[Tensor]:
@@ -191,11 +192,15 @@ class Call:
             if tensor not in buffers:
                 buffers[tensor] = Buffer(next(names), buffer.dtype, buffer.size, buffer.space)
         dispatch = _with_buffers(self.dispatch, tuple((x, buffers[tensor]) for x, tensor in self.arguments.items()))
-        return Call(self.name, dispatch, {buffers[tensor]: tensor for tensor in self.arguments.values()})
+        return Call(self.name, dispatch, {buffers[tensor]: tensor for tensor in self.arguments.values()}, self.sources)
 
     def with_dispatch(self, dispatch: Dispatch, more_arguments: dict[Buffer, Tensor]) -> Call:
         arguments = self.arguments | more_arguments
-        return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters})
+        return Call(self.name, dispatch, {buffer: arguments[buffer] for buffer in dispatch.parameters}, self.sources)
+
+    def merged(self, other: Call, dispatch: Dispatch) -> Call:
+        """`dispatch` does the work of both, on buffers that they share."""
+        return dataclasses.replace(self.with_dispatch(dispatch, other.arguments), sources=self.sources + other.sources)
 
 
 def order_updates(calls: list[Call]) -> list[Call]:

@@ -89,4 +89,4 @@ def _with_inlined(reader: Call, producer: Call) -> Call:
     loads = (load for load in scalar.loads(*reader.dispatch.values) if load.source is result.buffer)
     elements: dict[Scalar, Scalar] = {load: scalar.substitute(value, {loop: load.map.indices[0]}) for load in loads}
     dispatch = simplify_loops(reader.dispatch.with_values(functools.partial(scalar.replace, replacements=elements)))
-    return reader.with_dispatch(dispatch, producer.arguments)
+    return reader.merged(producer, dispatch)

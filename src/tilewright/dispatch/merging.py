@@ -5,6 +5,7 @@ elementwise calls that are left then join each other, which saves only launches.
 few calls: that keeps the pass linear, and tensors from living much longer than they did.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 from tilewright.dispatch.ir import Call, count_users
@@ -74,7 +75,7 @@ class _Merger:
         if not dispatch and not (dispatch := absorb(first.dispatch, second.dispatch) if unwanted else None):
             return None
         keeps_name = first.dispatch.contraction or first.dispatch.written - unwanted
-        both = (first if keeps_name else second).with_dispatch(dispatch, first.arguments | second.arguments)
+        both = dataclasses.replace(first.merged(second, dispatch), name=first.name if keeps_name else second.name)
         if dispatch.rows != dispatch.loops and any(self.overwritten.get(x) in both.reads for x in both.writes):
             return None  # it could no longer work in place
         self.users.subtract(set(first.arguments.values()) & set(second.arguments.values()))

@@ -45,7 +45,7 @@ def _share(calls: list[Call], new: Tensor, old: Tensor) -> bool:
 
 def _with_one_buffer(call: Call, new: Tensor, old: Tensor) -> Call:
     arguments = {buffer: old if tensor is new else tensor for buffer, tensor in call.arguments.items()}
-    call = Call(call.name, call.dispatch, arguments)
+    call = Call(call.name, call.dispatch, arguments, call.sources)
     call = call.with_buffers_of(call)
     results = (_changes(result) for result in call.dispatch.results if result.value is not result.destination)
     return call.with_dispatch(dataclasses.replace(call.dispatch, results=tuple(results)), {})

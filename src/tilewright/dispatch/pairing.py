@@ -53,4 +53,4 @@ def _pair(first: Call, second: Call, users: Counter[Tensor], target: Target) -> 
     if not first.dispatch.written.isdisjoint(later.parameters):
         return None
     wanted = tuple(x for x in first.dispatch.results if users[first.arguments[x.buffer]] > 2)
-    return second.with_dispatch(Dispatch(loops, wanted + later.results), first.arguments)
+    return second.merged(first, Dispatch(loops, wanted + later.results))

@@ -93,4 +93,4 @@ def _redirected(maker: Call, part: Call, target: Target) -> Call | None:
         return None
     moved = dataclasses.replace(result, buffer=copy.buffer, offset=offset)
     results = tuple(moved if x is result else x for x in maker.dispatch.results)
-    return maker.with_dispatch(dataclasses.replace(maker.dispatch, results=results), part.arguments)
+    return maker.merged(part, dataclasses.replace(maker.dispatch, results=results))

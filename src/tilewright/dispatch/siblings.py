@@ -53,4 +53,4 @@ def _join(first: Call, second: Call) -> Call | None:
     is_alike = (chain.batch, chain.rows) == (ours.batch, ours.rows) and chain.scores == ours.scores == theirs.scores
     if not is_shared or not is_alike or not (trip_count(chain.columns) * len(chain.sums)).is_below(WIDEST + 1):
         return None
-    return first.with_dispatch(dispatch, second.arguments)
+    return first.merged(second, dispatch)

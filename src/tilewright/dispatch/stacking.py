@@ -6,6 +6,7 @@
 One launch fills the chip better than several, and their last waves are one.
 """
 
+import dataclasses
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -65,7 +66,7 @@ def _stack(family: list[Call], places: dict[Tensor, _Place]) -> Call:
             stack = Tensor(first.name, buffer.dtype, (size,))
             places.update({x: (stack, size, buffer.size * n) for n, x in enumerate(tensors)})
         moves[buffer] = stack, size, buffer.size * member
-    return _moved(first, moves, (member,))
+    return dataclasses.replace(_moved(first, moves, (member,)), sources=tuple(x for y in family for x in y.sources))
 
 
 def _redirected(call: Call, places: dict[Tensor, _Place]) -> Call:

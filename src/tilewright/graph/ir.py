@@ -11,10 +11,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,11 @@ class Structured(Tensor):
     def __init__(self, axes: tuple[Symbol, ...], body: Scalar, name: str = "") -> None:
         super().__init__(name, body.dtype, extents(axes))
         self.axes, self.body = axes, body
+        self.inlined: tuple[str, ...] = ()  # the names of the ops that passes have put into its body
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return *self.inlined, self.name
 
     @cached_property
     def operands(self) -> tuple[Tensor, ...]:
@@ -178,12 +184,22 @@ def _rebuild(
     for tensor in in_order(roots, skipped=results):
         if isinstance(tensor, Structured):
             body = scalar.rewrite(bodies.get(tensor, tensor.body), redirect)
-            results[tensor] = rule(
-                tensor, tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name)
-            )
+            op = rule(tensor, tensor if body is tensor.body else Structured(tensor.axes, body, tensor.name))
+            if isinstance(op, Structured) and op is not tensor:
+                op.inlined = _inlined(tensor, bodies)
+            results[tensor] = op
         elif isinstance(tensor, Assembled):
             pieces = tuple(piece.reading(results) for piece in tensor.pieces)
             results[tensor] = Assembled(tensor.dtype, tensor.shape, pieces, tensor.name)
+
+
+def _inlined(op: Structured, bodies: Mapping[Tensor, Scalar]) -> tuple[str, ...]:
+    """With the ops that lie between it and what its new body reads."""
+    if op not in bodies:
+        return op.inlined
+    read = dict.fromkeys(map(tensor_of, scalar.loads(bodies[op])))
+    between = in_order(op.operands, skipped=ChainMap[Tensor, Any](read, bodies))  # type: ignore[arg-type]
+    return *(name for x in between if isinstance(x, Structured) for name in x.sources), *op.inlined
 
 
 def tensor_of(load: Load) -> Tensor:
