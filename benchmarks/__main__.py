@@ -5,10 +5,10 @@ Each suite that is asked for replaces its own table, between the markers that be
 
 import argparse
 import functools
-import re
 from pathlib import Path
 
 from benchmarks import functions, models, operations, torch_models
+from benchmarks.tables import replace_table
 
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -43,14 +43,7 @@ def main() -> None:
     for name, suite in suites.items():
         if suite:
             print(table := suite(), flush=True)
-            _replace(arguments.page, name, table)
-
-
-def _replace(page: Path, name: str, table: str) -> None:
-    section = f"<!-- {name} -->\n{table}\n<!-- /{name} -->"
-    old = page.read_text("utf-8") if page.exists() else ""
-    new, count = re.subn(f"<!-- {name} -->.*?<!-- /{name} -->", lambda _: section, old, flags=re.DOTALL)
-    page.write_text(new if count else f"{old}\n{section}\n", "utf-8")
+            replace_table(arguments.page, name, table)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Markdown tables, and what they were measured on."""
 
+import re
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import cpuinfo
 import onnxruntime
@@ -14,6 +16,14 @@ from tilewright.runtime.pool import thread_count
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def replace_table(page: Path, name: str, table: str) -> None:
+    """The one between the markers that bear this name."""
+    section = f"<!-- {name} -->\n{table}\n<!-- /{name} -->"
+    old = page.read_text("utf-8") if page.exists() else ""
+    new, count = re.subn(f"<!-- {name} -->.*?<!-- /{name} -->", lambda _: section, old, flags=re.DOTALL)
+    page.write_text(new if count else f"{old}\n{section}\n", "utf-8")
 
 
 def row(*cells: str) -> Sequence[str]:

@@ -3,6 +3,10 @@
 A launch deals its workgroups out in one contiguous range for each thread, so that a thread tends to meet the data that
 it left in its cache. A thread that runs out steals from the others' ranges. The caller waits only for workers that have
 joined the launch, so one that is asleep or descheduled costs nothing.
+
+A thread that waits spins for a short time, and then sleeps. Workers offer their core to others between launches, so
+that they are seldom preempted within one. The caller never does, since it would lose a whole time slice. Workers are
+kept off its core: Linux tends to wake a thread beside its waker, above all in a virtual machine.
 """
 
 import contextlib
@@ -18,8 +22,13 @@ from tilewright.runtime.pool import LINE_WORDS, SCRATCH_BYTES, Word
 
 _WORD, _POINTER, _VOID = ir.IntType(64), ir.PointerType(), ir.VoidType()
 _KERNEL = ir.FunctionType(_VOID, [_POINTER, _WORD, _POINTER])
-_SPINS_PER_YIELD = 256
-_SPINS_BEFORE_SLEEP = 8192
+_SPINS_PER_LOOK = 128  # at the clock
+_SPIN_NANOSECONDS = 200_000  # a few times what waking takes, and more than Python needs between two calls
+_NANOSECONDS_PER_YIELD = 100_000
+_MASK_WORDS = 128  # a bit for each core that Linux can have
+_MONOTONIC_CLOCK, _FUTEX_WAIT, _FUTEX_WAKE = 1, 128, 129
+# For each architecture, the intrinsic to spin on, and the number of Linux's futex call.
+_SYSTEMS = {"x86_64": (["llvm.x86.sse2.pause"], 202), "aarch64": (["llvm.aarch64.isb", ir.IntType(32)(15)], 98)}
 
 
 def plan_module(launches: Sequence[Launch], sizes: Sequence[Symbol]) -> str:
@@ -60,6 +69,8 @@ class _Function:
         self.function = ir.Function(module, ir.FunctionType(_VOID, [_POINTER, *arguments]), name)
         self.pool, *self.arguments = self.function.args
         self.builder = ir.IRBuilder(self.function.append_basic_block())
+        self._pause, self._futex_number = _SYSTEMS[module.triple.split("-")[0]]
+        self._time = self.builder.alloca(_WORD, 2)
 
     def word(self, word: Word, thread: ir.Value | None = None) -> ir.Value:
         position = (
@@ -71,6 +82,9 @@ class _Function:
 
     def get(self, word: Word, thread: ir.Value | None = None) -> ir.Value:
         return self.builder.load_atomic(self.word(word, thread), "seq_cst", 8, typ=_WORD)
+
+    def exchange(self, word: Word, value: int) -> ir.Value:
+        return self.builder.atomic_rmw("xchg", self.word(word), _WORD(value), "seq_cst")
 
     def add(self, word: Word, amount: int, thread: ir.Value | None = None) -> ir.Value:
         return self.builder.atomic_rmw("add", self.word(word, thread), _WORD(amount), "seq_cst")
@@ -94,16 +108,38 @@ class _Function:
         builder.branch(head)
         builder.position_at_end(done)
 
-    def relax(self, spins: ir.Value, triple: str) -> None:
-        builder, module = self.builder, self.function.module
+    def call(self, name: str, *arguments: ir.Value, result: ir.Type = _VOID) -> ir.Value:
+        module, kind = self.function.module, ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
 
-        def call(name: str, *arguments: ir.Value) -> None:
-            kind = ir.FunctionType(_VOID, [argument.type for argument in arguments])
-            builder.call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
+    def nanoseconds(self) -> ir.Value:
+        builder = self.builder
+        self.call("clock_gettime", _WORD(_MONOTONIC_CLOCK), self._time)
+        seconds, rest = (builder.load(builder.gep(self._time, [_WORD(n)])) for n in range(2))
+        return builder.add(builder.mul(seconds, _WORD(10**9)), rest)
 
-        call(*(["llvm.x86.sse2.pause"] if triple.startswith("x86") else ["llvm.aarch64.hint", ir.IntType(32)(1)]))
-        with builder.if_then(self.test(builder.urem(spins, _WORD(_SPINS_PER_YIELD)), "==", _SPINS_PER_YIELD - 1)):
-            call("sched_yield")
+    def _futex(self, flag: Word, operation: int, value: int) -> None:
+        self.call("syscall", _WORD(self._futex_number), self.word(flag), _WORD(operation), _WORD(value), _WORD(0))
+
+    def wait_while(self, condition: Callable[[], ir.Value], flag: Word, yields: bool) -> None:
+        """Whoever makes the condition false must then `wake` the flag."""
+        builder = self.builder
+        with builder.if_then(condition()):
+            deadline = builder.add(self.nanoseconds(), _WORD(_SPIN_NANOSECONDS))
+            with self.count_while(lambda _: condition()) as spins:
+                self.call(*self._pause)
+                with builder.if_then(self.test(builder.urem(spins, _WORD(_SPINS_PER_LOOK)), "==", _SPINS_PER_LOOK - 1)):
+                    if yields:
+                        self.call("sched_yield")
+                    with builder.if_then(self.test(self.nanoseconds(), ">", deadline)):
+                        self.exchange(flag, 1)
+                        with builder.if_then(condition()):
+                            self._futex(flag, _FUTEX_WAIT, 1)
+
+    def wake(self, flag: Word) -> None:
+        with self.builder.if_then(self.test(self.get(flag), "!=", 0)):
+            self.exchange(flag, 0)
+            self._futex(flag, _FUTEX_WAKE, 2**31 - 1)
 
     def run_kernel(self, kernel: ir.Value, arguments: ir.Value, workgroup: ir.Value, thread: ir.Value) -> None:
         scratch = self.builder.add(self.get(Word.SCRATCH), self.builder.mul(thread, _WORD(SCRATCH_BYTES)))
@@ -128,7 +164,24 @@ def _define_drain(module: ir.Module) -> ir.Function:
     return drain.function
 
 
-def _define_launch(module: ir.Module, drain: ir.Function) -> None:
+def _define_steer(module: ir.Module) -> ir.Function:
+    """Gives the workers the caller's cores, less the one that it is on. If that leaves none, Linux changes nothing."""
+    steer = _Function(module, "pool_steer")
+    builder, mask, size = steer.builder, steer.builder.alloca(_WORD, _MASK_WORDS), _WORD(8 * _MASK_WORDS)
+    core = builder.sext(steer.call("sched_getcpu", result=ir.IntType(32)), _WORD)
+    with builder.if_then(builder.and_(steer.test(core, ">=", 0), steer.test(core, "!=", steer.get(Word.CORE)))):
+        builder.store(core, steer.word(Word.CORE))
+        steer.call("sched_getaffinity", _WORD(0), size, mask)
+        word, bit = builder.gep(mask, [builder.udiv(core, _WORD(64))]), builder.urem(core, _WORD(64))
+        builder.store(builder.and_(builder.load(word), builder.not_(builder.shl(_WORD(1), bit))), word)
+        workers = builder.sub(steer.get(Word.THREADS), _WORD(1))
+        with steer.count_while(lambda worker: steer.test(worker, "<", workers)) as worker:
+            steer.call("sched_setaffinity", steer.get(Word.THREAD_ID, builder.add(worker, _WORD(1))), size, mask)
+    builder.ret_void()
+    return steer.function
+
+
+def _define_launch(module: ir.Module, drain: ir.Function, steer: ir.Function) -> None:
     launch = _Function(module, "pool_launch", _POINTER, _POINTER, _WORD)
     builder, count, threads = launch.builder, launch.arguments[2], launch.get(Word.THREADS)
     kernel, arguments = (builder.ptrtoint(argument, _WORD) for argument in launch.arguments[:2])
@@ -136,42 +189,40 @@ def _define_launch(module: ir.Module, drain: ir.Function) -> None:
         with launch.count_while(lambda workgroup: launch.test(workgroup, "<", count)) as workgroup:
             launch.run_kernel(kernel, arguments, workgroup, _WORD(0))
         builder.ret_void()
+    builder.call(steer, [launch.pool])
     with launch.count_while(lambda thread: launch.test(thread, "<", threads)) as thread:
         for word, edge in (Word.NEXT, thread), (Word.END, builder.add(thread, _WORD(1))):
             builder.store(builder.udiv(builder.mul(edge, count), threads), launch.word(word, thread))
     builder.store(kernel, launch.word(Word.KERNEL))
     builder.store(arguments, launch.word(Word.ARGUMENTS))
     launch.add(Word.EPOCH, 1)
+    launch.wake(Word.WORKERS_SLEEP)
     builder.call(drain, [launch.pool, _WORD(0)])
     launch.add(Word.EPOCH, 1)
-    with launch.count_while(lambda _: launch.test(launch.get(Word.ACTIVE), "!=", 0)) as spins:
-        launch.relax(spins, module.triple)
+    launch.wait_while(lambda: launch.test(launch.get(Word.ACTIVE), "!=", 0), Word.CALLER_SLEEPS, yields=False)
     builder.ret_void()
 
 
 def _define_work(module: ir.Module, drain: ir.Function) -> None:
-    """A worker's loop. It returns once no call is running and it has been idle for a while."""
+    """A worker's loop. It never returns."""
     work = _Function(module, "pool_work", _WORD)
-    builder, served = work.builder, work.builder.alloca(_WORD)
+    builder, served, next_yield = work.builder, work.builder.alloca(_WORD), work.builder.alloca(_WORD)
     builder.store(_WORD(0), served)
-
-    def has_nothing_new(_: ir.Value) -> ir.Value:
-        return work.test(work.get(Word.EPOCH), "==", builder.load(served))
+    builder.store(_WORD(0), next_yield)
 
     with work.count_while(lambda _: ir.IntType(1)(1)):
-        with work.count_while(has_nothing_new) as spins:
-            work.relax(spins, module.triple)
-            with builder.if_then(
-                builder.and_(work.test(spins, ">", _SPINS_BEFORE_SLEEP), work.test(work.get(Word.BUSY), "==", 0))
-            ):
-                builder.ret_void()
+        work.wait_while(lambda: work.test(work.get(Word.EPOCH), "==", builder.load(served)), Word.WORKERS_SLEEP, True)
         builder.store(epoch := work.get(Word.EPOCH), served)
         with builder.if_then(builder.trunc(epoch, ir.IntType(1))):
             # Joining comes before the second look, so the caller either waits for us or has closed the launch.
             work.add(Word.ACTIVE, 1)
             with builder.if_then(work.test(work.get(Word.EPOCH), "==", epoch)):
                 builder.call(drain, work.function.args)
-            work.add(Word.ACTIVE, -1)
+            with builder.if_then(work.test(work.add(Word.ACTIVE, -1), "==", 1)):
+                work.wake(Word.CALLER_SLEEPS)
+            with builder.if_then(work.test(now := work.nanoseconds(), ">", builder.load(next_yield))):
+                work.call("sched_yield")
+                builder.store(builder.add(now, _WORD(_NANOSECONDS_PER_YIELD)), next_yield)
     builder.ret_void()
 
 
@@ -180,6 +231,6 @@ def pool_module(triple: str) -> str:
     module = ir.Module()
     module.triple = triple
     drain = _define_drain(module)
-    _define_launch(module, drain)
+    _define_launch(module, drain, _define_steer(module))
     _define_work(module, drain)
     return "\n".join(map(str, module.functions))

@@ -1,5 +1,6 @@
 """Runs a program on the CPU: one native call, with the interpreter's lock released."""
 
+import array
 import ctypes
 import functools
 import itertools
@@ -7,13 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from tilewright.dtypes import Array
 from tilewright.program import Program
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
-from tilewright.runtime.pool import borrow_pool, thread_count
+from tilewright.runtime.pool import on_pool
 
 _library_numbers = itertools.count()
 
@@ -37,11 +37,10 @@ def link(objects: Iterable[bytes], *exports: str) -> Any:
 
 class CpuExecutable:
     def __init__(self, program: Program) -> None:
-        self.program, self.threads = program, thread_count()
+        self.program = program
         self._library = link([*program.host_code, *(kernel.code for kernel in program.kernels)], "plan", "pool_work")
         self.plan_address: int = self._library["plan"]
-        self._plan = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self.plan_address)
-        self._work_address = self._library["pool_work"]
+        self._plan = on_pool(self._library, "plan")
         self.constants = list(map(arrays.address_of, program.constants))
         self._workspaces: list[tuple[Array, int]] = []  # not in use; concurrent calls each take their own
 
@@ -68,7 +67,6 @@ class CpuExecutable:
     def run_at(self, binding: Binding, addresses: list[int], stream: int = 0) -> None:
         """Run on the caller's memory, unchecked. `addresses` are the program's table, up to the status word."""
         status = ctypes.c_uint32()
-        table = np.array([*binding.sizes, *addresses, ctypes.addressof(status)], np.int64)
-        with borrow_pool(self.threads, self._work_address, self._library) as pool:
-            self._plan(arrays.address_of(table), pool)
+        table = array.array("q", [*binding.sizes, *addresses, ctypes.addressof(status)])
+        self._plan(table.buffer_info()[0])
         self.program.raise_fault(status.value)

@@ -16,7 +16,7 @@ from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.control import BrokenAssumptionError
 from tilewright.runtime.cpu import CpuExecutable, link
-from tilewright.runtime.pool import borrow_pool, thread_count
+from tilewright.runtime.pool import on_pool
 
 _free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
 
@@ -52,9 +52,8 @@ class _Frame:
 
 class PlannedCpuExecutable:
     def __init__(self, program: PlannedProgram, segments: Sequence[Any]) -> None:
-        self.program, self.threads, self._layout = program, thread_count(), FrameLayout(program)
-        self._library = link(program.host_code, "control", "pool_work")
-        self._control = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(self._library["control"])
+        self.program, self._layout = program, FrameLayout(program)
+        self._control = on_pool(link(program.host_code, "control", "pool_work"), "control")
         self._segments: Sequence[CpuExecutable] = segments
         self._blank = np.zeros(self._layout.length, np.int64)
         for start, segment in zip(self._layout.segments, self._segments, strict=True):
@@ -73,8 +72,7 @@ class PlannedCpuExecutable:
         words = frame.words
         words[: len(Stop) + len(binding.sizes)] = (*[0] * len(Stop), *binding.sizes)
         words[layout.values[: len(inputs)]] = list(map(arrays.address_of, inputs))
-        with borrow_pool(self.threads, self._library["pool_work"], self._library) as pool:
-            self._control(arrays.address_of(words), pool)
+        self._control(arrays.address_of(words))
         try:
             return self._outputs(binding, words.tolist())
         finally:
