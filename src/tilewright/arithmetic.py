@@ -44,6 +44,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,  # ties go to the even neighbour
+    "ldexp": np.ldexp,  # the exponent is an integer
     "exp": np.exp,
     "rough_exp2": np.exp2,  # these two are a GPU's own instructions: within 2 ulps, and zero for subnormal results
     "rough_reciprocal": np.reciprocal,

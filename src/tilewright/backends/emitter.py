@@ -40,6 +40,7 @@ _INTRINSICS = {
     "minimum": ("minimum", "smin", "umin"),
     "abs": ("fabs",),
     "fma": ("fma",),
+    "ldexp": ("ldexp",),
     "sqrt": ("sqrt",),
     "floor": ("floor",),
     "ceil": ("ceil",),

@@ -69,7 +69,9 @@ class _Combination:
     def _merged(self, states: Sequence[State], point: Point | None = None) -> Values:
         evaluate = Evaluator(self.lane)
         state = combine(self.statement.combiner, states, not self.lane.target.is_cpu)
-        return tuple(evaluate(expand_functions(value), point or Point(0, 0, 1, {})) for value in state)
+        return tuple(
+            evaluate(expand_functions(value, self.lane.target), point or Point(0, 0, 1, {})) for value in state
+        )
 
     def _part(self, start: int, width: int) -> Values:
         return tuple(self.builder.extract(value, start, width) for value in self.total)

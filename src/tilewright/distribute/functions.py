@@ -6,7 +6,7 @@ that series. The coefficients are made on first use, so the only constants here 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
+from tilewright.graph.approximations import with_short_gates
 from tilewright.graph.ops.gaussian import complementary_error
 from tilewright.graph.ops.polynomials import Function, polynomial
 from tilewright.graph.scalar import Apply, Scalar, ScalarLike, apply, bitcast, select
+from tilewright.targets import Target
 
 _LN2 = math.log(2)
 
@@ -71,6 +73,7 @@ def _erf_coefficient(n: int) -> float:
 
 # What is left of each function without its leading terms. Those of odd functions take the square of the argument.
 _exp_tail = _series(lambda n: 1 / math.factorial(n + 2), 12, -_LN2 / 2, _LN2 / 2, 4)
+_exp2_tail = _fit(lambda x: (2**x - 1) / x, -0.5, 0.5, 4)
 _atanh_tail = _series(lambda n: 1 / (2 * n + 3), 11, 0, 0.172**2, 3)
 _tanh_tail = _series(lambda n: _tanh_coefficient(n + 1), 20, 0, 0.625**2, 4)
 _erf_tail = _series(_erf_coefficient, 18, 0, 1, 6)
@@ -96,11 +99,14 @@ def _with_sign_of(magnitude: Scalar, x: Scalar) -> Scalar:
     return bitcast(_bits(magnitude) | _bits(x) & _bits(scalar.literal(-0.0, x.dtype)), x.dtype)
 
 
+def _rounder(dtype: DType) -> Scalar:
+    """Adding it leaves the nearest integer in the low bits."""
+    return scalar.literal(1.5 * 2 ** _FORMATS[dtype].mantissa_bits, dtype)
+
+
 def _exp_parts(x: Scalar, correction: Scalar | None = None) -> tuple[Scalar, Scalar]:
     """A factor near 1 and an integer exponent of 2. `correction` is what rounding took from `x`."""
-    high, low = _FORMATS[x.dtype].ln2
-    # Adding this leaves the nearest integer in the low bits.
-    rounder = scalar.literal(1.5 * 2 ** _FORMATS[x.dtype].mantissa_bits, x.dtype)
+    (high, low), rounder = _FORMATS[x.dtype].ln2, _rounder(x.dtype)
     shifted = _fma(x, 1 / _LN2, rounder)
     whole = shifted - rounder
     rest = _fma(whole, -low, _fma(whole, -high, x))
@@ -118,12 +124,30 @@ def _at_most(x: Scalar, limit: float) -> Scalar:
     return select(x > limit, limit, x)  # NaN stays
 
 
-def _exp(x: Scalar, correction: Scalar | None = None) -> Scalar:
+def _scaled(x: Scalar, exponent: Scalar) -> Scalar:
+    half = apply("shift_right", exponent, 1)  # two steps reach subnormals and infinity
+    return x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+
+
+def _scaled_at_once(x: Scalar, exponent: Scalar) -> Scalar:
+    return Apply("ldexp", x.dtype, (x, exponent)) if x.dtype is DType.FLOAT32 else _scaled(x, exponent)
+
+
+def _exp(x: Scalar, correction: Scalar | None = None, scaled: Callable[[Scalar, Scalar], Scalar] = _scaled) -> Scalar:
     # Results that round to zero are chosen, not computed: a CPU is slow to underflow, and masked scores all do.
     vanishes = x < -_FORMATS[x.dtype].vanishing
     factor, exponent = _exp_parts(select(vanishes, 0, _at_most(x, _FORMATS[x.dtype].overflowing)), correction)
-    half = apply("shift_right", exponent, 1)  # two steps reach subnormals and infinity
-    return select(vanishes, 0, factor * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype))
+    return select(vanishes, 0, scaled(factor, exponent))
+
+
+def _rough_exp2(x: Scalar) -> Scalar:
+    """The least exponent has the bits of zero and the greatest those of infinity, so neither needs a test."""
+    bias, rounder = _FORMATS[x.dtype].bias, _rounder(x.dtype)
+    x = _at_most(select(x < -bias, -bias, x), bias + 1)
+    shifted = x + (rounder + bias)
+    rest = x - (shifted - (rounder + bias))
+    power = bitcast(apply("shift_left", _bits(shifted), _FORMATS[x.dtype].mantissa_bits), x.dtype)
+    return _fma(_exp2_tail(rest), rest, 1) * power
 
 
 def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -174,7 +198,7 @@ def _tanh(x: Scalar) -> Scalar:
 def _erf(x: Scalar) -> Scalar:
     magnitude = apply("abs", x)
     if x.dtype is DType.FLOAT64:
-        complement = expand_functions(complementary_error(magnitude))
+        complement = _expanded(complementary_error(magnitude), _EXPANSIONS)
     else:
         complement = _moderate_exp(_log_erfc(_at_most(magnitude, 4) - 1))
     return _with_sign_of(select(magnitude < 1, _fma(_erf_tail(x * x), magnitude, magnitude), 1 - complement), x)
@@ -266,14 +290,20 @@ _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "sin": _sine,
     "tanh": _tanh,
 }
+_ON_CPUS = _EXPANSIONS | {"rough_exp2": _rough_exp2, "rough_reciprocal": lambda x: 1 / x}
+_WITH_LDEXP = _ON_CPUS | {"exp": functools.partial(_exp, scaled=_scaled_at_once)}
 
 
-def expand_functions(root: Scalar) -> Scalar:
+def _expanded(root: Scalar, expansions: Mapping[str, Callable[..., Scalar]]) -> Scalar:
     def expand(node: Scalar) -> Scalar:
-        return (
-            _EXPANSIONS[node.operation](*node.operands)
-            if isinstance(node, Apply) and node.operation in _EXPANSIONS
-            else node
-        )
+        if isinstance(node, Apply) and node.operation in expansions:
+            return expansions[node.operation](*node.operands)
+        return node
 
     return scalar.rewrite(root, expand)
+
+
+def expand_functions(root: Scalar, target: Target) -> Scalar:
+    if not target.is_cpu:
+        return _expanded(root, _EXPANSIONS)
+    return _expanded(with_short_gates(root), _WITH_LDEXP if target.has_ldexp else _ON_CPUS)

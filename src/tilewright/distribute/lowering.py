@@ -240,7 +240,7 @@ class _Distributor:
         self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])
 
     def _assign(self, assign: tile.Assign, evaluate: Evaluator) -> None:
-        value, points = expand_functions(assign.value), list(self.lane.points(assign.fragment.layout))
+        value, points = expand_functions(assign.value, self.target), list(self.lane.points(assign.fragment.layout))
         for register, point in zip(self.lane.registers(assign.fragment), points, strict=True):
             self.builder.move(register, evaluate(value, point))
         evaluate.forget(assign.fragment)

@@ -19,13 +19,13 @@ _PASSES_AT_ONCE = 4
 
 def emit_stores(evaluate: Evaluator, stores: Sequence[Store]) -> None:
     """They have one layout. A register's values for all of them are worked out before any is stored."""
-    lane, values = evaluate.lane, [expand_functions(store.value) for store in stores]
+    lane, values = evaluate.lane, [expand_functions(store.value, evaluate.target) for store in stores]
     points = list(lane.points(stores[0].layout))
     for first in range(0, len(points), _REGISTERS_AT_ONCE):
         evaluate.prefetch(values, batch := points[first : first + _REGISTERS_AT_ONCE])
         for point in batch:
             for store, result in zip(stores, [evaluate(value, point) for value in values], strict=True):
-                lookups = [(symbol, expand_functions(position)) for symbol, position in store.lookups]
+                lookups = [(symbol, expand_functions(position, lane.target)) for symbol, position in store.lookups]
                 for piece in evaluate.looked_up(lookups, point):
                     part = lane.builder.extract(result, piece.start, piece.width)
                     evaluate.store(store.buffer, store.offset, store.bounds, part, piece, store.combiner)
@@ -53,7 +53,7 @@ def emit_copy(lane: Lane, store: Store) -> None:
 
 def emit_staged_store(lane: Lane, staged: StagedStore) -> None:
     """A subgroup's slots are its own, so it needs no barrier but among its lanes."""
-    builder, piece, value = lane.builder, staged.piece, expand_functions(staged.store.value)
+    builder, piece, value = lane.builder, staged.piece, expand_functions(staged.store.value, lane.target)
     row, column = staged.store.layout.coordinates
     evaluate = Evaluator(lane)
 

@@ -1,4 +1,4 @@
-"""Cheaper forms of float32 expressions, for a GPU that will round their values to 16 bits.
+"""Cheaper forms of float32 expressions, most of them for a GPU that will round their values to 16 bits.
 
 They use its one-instruction exponential and reciprocal, only where no subtraction follows that would magnify the error.
 """
@@ -13,7 +13,7 @@ from tilewright.graph import scalar
 from tilewright.graph.scalar import Apply, Contract, Literal, Scalar, apply
 
 LOG2_E = math.log2(math.e)
-_ERFC_RANGE, _ERFC_DEGREE = 3.5, 4
+_ERFC_RANGE = 3.5
 _ONE = scalar.literal(1, DType.FLOAT32)
 
 
@@ -24,6 +24,21 @@ def roughly(root: Scalar) -> Scalar:
 def nearly(root: Scalar) -> Scalar:
     """Only the forms that are right to a few ulps of float32."""
     return scalar.rewrite(root, _plain_arithmetic)
+
+
+def with_short_gates(root: Scalar) -> Scalar:
+    """GELU adds 1 to `erf` or `tanh`, which rounds away the digits near 0 that make those two costly."""
+
+    def rule(node: Scalar) -> Scalar:
+        if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "erf")):
+            x, scale = _unscaled(_plain_arithmetic(x) if isinstance(x, Apply) and x.operation == "divide" else x)
+            tail = _erfc_of_magnitude(x, scale, degree=7, emphasis=1)
+            return scalar.select(x < 0, tail, 2 - tail)
+        if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "tanh")):
+            return 2 / (apply("rough_exp2", x * (-2 * LOG2_E)) + 1)
+        return node
+
+    return scalar.rewrite(root, rule)
 
 
 def _plus_one(node: Scalar, operation: str) -> Scalar | None:
@@ -71,21 +86,34 @@ def _plain_arithmetic(node: Scalar) -> Scalar:
 
 
 @functools.cache
-def _erfc_coefficients() -> list[float]:
-    """Of log2(erfc(x)) / x, the highest first. That one is negative, so the result falls to zero past the range."""
+def _erfc_coefficients(degree: int, emphasis: float) -> list[float]:
+    """Of log2(erfc(x)) / x, the highest first. That one must be negative, for the result to vanish past the range.
+
+    An `emphasis` of 1 makes the absolute error even, and one of 0 the relative.
+    """
     nodes = _ERFC_RANGE * (np.polynomial.chebyshev.chebpts1(200) + 1) / 2
     values = np.array(list(map(math.erfc, nodes)))
-    return list(map(float, np.polyfit(nodes, np.log2(values) / nodes, _ERFC_DEGREE, w=nodes * values**0.125)))
+    return list(map(float, np.polyfit(nodes, np.log2(values) / nodes, degree, w=nodes * values**emphasis)))
+
+
+def _unscaled(x: Scalar) -> tuple[Scalar, float]:
+    """Without a moderate factor, which coefficients can take in."""
+    match x:
+        case Apply("multiply", _, (other, Literal() as scale)) if 0.1 < scale.value < 10:
+            return other, float(scale.value)
+    return x, 1.0
+
+
+def _erfc_of_magnitude(x: Scalar, scale: float, degree: int, emphasis: float) -> Scalar:
+    first, *others = (c * scale ** (degree + 1 - n) for n, c in enumerate(_erfc_coefficients(degree, emphasis)))
+    factor: Scalar = scalar.literal(first, x.dtype)
+    for coefficient in others:
+        factor = apply("fma", factor, apply("abs", x), coefficient)
+    return apply("rough_exp2", factor * apply("abs", x))
 
 
 def _erf(x: Scalar) -> Scalar:
     """Right to 8e-5, and to 3e-4 of its distance from 1 or -1."""
-    scale = 1.0
-    if isinstance(x, Apply) and x.operation == "multiply" and isinstance(last := x.operands[1], Literal):
-        x, scale = (x.operands[0], float(last.value)) if 0.1 < last.value < 10 else (x, scale)
-    first, *others = (c * scale ** (_ERFC_DEGREE + 1 - n) for n, c in enumerate(_erfc_coefficients()))
-    factor: Scalar = scalar.literal(first, x.dtype)
-    for coefficient in others:
-        factor = apply("fma", factor, apply("abs", x), coefficient)
-    magnitude = scalar.bitcast(1 - apply("rough_exp2", factor * apply("abs", x)), DType.INT32)
+    x, scale = _unscaled(x)
+    magnitude = scalar.bitcast(1 - _erfc_of_magnitude(x, scale, degree=4, emphasis=0.125), DType.INT32)
     return scalar.bitcast(magnitude | apply("and", scalar.bitcast(x, DType.INT32), -(2**31)), x.dtype)

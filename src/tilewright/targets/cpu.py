@@ -20,6 +20,7 @@ def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: i
         launch_cycles=3000,
         hertz=3.5e9,
         has_masked_vectors=masks,
+        has_ldexp=vector_bytes == 64,
     )
 
 

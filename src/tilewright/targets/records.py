@@ -81,6 +81,7 @@ class Target:
     device: str = "cpu"  # what runs its code, which also tells its family
     most_workgroups: int = 2**31 - 1
     has_masked_vectors: bool = False
+    has_ldexp: bool = False  # one instruction multiplies a vector by powers of two
     matrix: MatrixInstruction | None = None
     copy_engine: CopyEngine | None = None
     async_copy: AsyncCopy | None = None
