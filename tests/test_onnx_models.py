@@ -43,7 +43,7 @@ def test_functions_take_attributes_and_call_each_other():
 def test_a_function_that_calls_itself_is_refused():
     text = """g (float[2] x) => (y) { y = local.Again(x) }
         <domain: "local", opset_import: ["local": 1]> Again (x) => (y) { y = local.Again(x) }"""
-    with pytest.raises(tilewright.Error, match="'Again' calls itself"):
+    with pytest.raises(tilewright.Error, match="Again' calls itself"):
         tilewright.compile(parse(text), **CPU)
 
 

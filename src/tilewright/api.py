@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from tilewright import devices
 from tilewright.config.split_tables import PARAMETER_SETS
 from tilewright.dtypes import DType
-from tilewright.errors import Error
+from tilewright.errors import Error, reporting_exhaustion
 from tilewright.graph.complex_graph import CodedGraph, ComplexGraph
 from tilewright.graph.control import Control, record_controls
 from tilewright.graph.ir import Graph
@@ -67,6 +67,7 @@ def build_model(
 ) -> Model:
     """`import_graph` fixes the sizes that it is given. A call that breaks an assumption runs it again."""
 
+    @reporting_exhaustion()
     def build(sizes: Mapping[str, int], computed: Mapping[str, int], trace: Trace) -> Model:
         def specialize(more_sizes: Mapping[str, int], more_computed: Mapping[str, int]) -> Model:
             return build({**sizes, **more_sizes}, {**computed, **more_computed}, Trace(None))

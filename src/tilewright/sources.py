@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx
 
 from tilewright import deferral
-from tilewright.errors import Error
+from tilewright.errors import Error, reporting_exhaustion
 from tilewright.frontends import stablehlo
 from tilewright.frontends.miopen.importer import import_problem
 from tilewright.frontends.miopen.lines import is_line
 from tilewright.frontends.miopen.parser import parse_line
 from tilewright.frontends.miopen.problems import Problem
-from tilewright.frontends.onnx.importer import import_model, load_model
+from tilewright.frontends.onnx.files import load_model
+from tilewright.frontends.onnx.importer import import_model
 from tilewright.frontends.onnx.stored import OnnxModel
 from tilewright.graph.control import record_controls
 from tilewright.graph.ir import Graph
@@ -45,6 +46,7 @@ def _is_exported(source: object) -> bool:
     return (export := sys.modules.get("torch.export")) is not None and isinstance(source, export.ExportedProgram)
 
 
+@reporting_exhaustion()
 def read_source(source: Source) -> Content:
     if isinstance(source, str) and is_line(source):
         return parse_line(source)

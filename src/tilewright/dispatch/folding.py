@@ -15,6 +15,8 @@ def fold_constants(graph: Graph) -> Graph:
             return tensor
         if tensor.size.offset > max(_SMALL, sum(operand.size.offset for operand in tensor.operands)):
             return tensor
+        if not interpreter.is_affordable([tensor]):
+            return tensor
         return Constant(interpreter.evaluate(tensor.axes, tensor.body, interpreter.constant_array, {}), tensor.name)
 
     return graph.transform(fold)

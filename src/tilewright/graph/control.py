@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from tilewright.errors import Error
+from tilewright.graph import limits
 from tilewright.graph.ir import Input, Tensor
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import Index, Symbol
@@ -73,7 +74,7 @@ Control = Read | Branch | Loop
 class Recorder:
     def __init__(self, fixed: Mapping[str, int]) -> None:
         self.region, self.fixed = Region(), fixed
-        self._prefix = "@"
+        self._prefix, self._loops = "@", 0
         self._uses: Counter[str] = Counter()
 
     @contextlib.contextmanager
@@ -95,14 +96,15 @@ class Recorder:
             self._prefix = outer
 
     @contextlib.contextmanager
-    def nested(self) -> Iterator[Region]:
-        outer = self.region
+    def nested(self, is_loop: bool = False) -> Iterator[Region]:
+        outer = self.region, self._loops
+        limits.LOOP_NESTING.check(self._loops + is_loop, "the model")
         try:
             with collect_assumptions() as assumptions:
-                self.region = Region(assumptions=assumptions)
+                self.region, self._loops = Region(assumptions=assumptions), self._loops + is_loop
                 yield self.region
         finally:
-            self.region = outer
+            self.region, self._loops = outer
 
 
 _recorder: ContextVar[Recorder] = ContextVar("recorder")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,28 @@ import numpy as np
 from tilewright.arithmetic import OPERATIONS, calculate, identity_of
 from tilewright.dtypes import Array
 from tilewright.errors import Error
+from tilewright.graph import scalar
 from tilewright.graph.folds import Aggregate, Scan, Search
 from tilewright.graph.ir import REPLACE, Assembled, Constant, Graph, Piece, Structured, Tensor
-from tilewright.graph.scalar import Apply, Check, Contract, IndexValue, Literal, Load, Reduce, Scalar, Source, Within
+from tilewright.graph.scalar import (
+    Apply,
+    Check,
+    Contract,
+    IndexValue,
+    Literal,
+    Load,
+    Reduce,
+    Reduction,
+    Scalar,
+    Source,
+    Within,
+)
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.maps import Bound, Bounds, linearize
+
+_AFFORDABLE_ELEMENTS = 1 << 22
+_AFFORDABLE_GROWTH = 8  # packed weights have several elements to a byte
+_MOST_LOOPS = 32  # each is an axis of an array
 
 
 class _Evaluation:
@@ -139,6 +156,8 @@ class _Evaluation:
         reaches = [step * (count - 1) for step, count in zip(steps, self.shape, strict=True)]
         before = max(0, -start - sum(reach for reach in reaches if reach < 0))
         after = max(0, start + sum(reach for reach in reaches if reach > 0) + 1 - flat.size)
+        if before + after > flat.size + math.prod(self.shape):  # a few elements far out in some padding
+            return None
         if before or after:
             flat = np.pad(flat, (before, after))
         shape = [count if step else 1 for step, count in zip(steps, self.shape, strict=True)]
@@ -156,6 +175,24 @@ def evaluate(
 ) -> Array:
     """`body` at every iteration of `loops`."""
     return np.array(_Evaluation(loops, array_of, sizes).spanning(body, loops), order="C")
+
+
+def is_affordable(tensors: Sequence[Tensor]) -> bool:
+    """Whether evaluating them takes little memory beside the constants that they read. Their sizes must be static."""
+    given = {x for tensor in tensors for x in (tensor, *tensor.operands) if isinstance(x, Constant)}
+    most = max(_AFFORDABLE_ELEMENTS, _AFFORDABLE_GROWTH * sum(x.array.size for x in given))
+    nests = (loops for x in tensors if isinstance(x, Structured) for loops in _nests(x.body, x.axes))
+    return all(x.size.offset <= most for x in tensors) and all(
+        len(loops) <= _MOST_LOOPS and math.prod(loop.extent.offset for loop in loops) <= most for loops in nests
+    )
+
+
+def _nests(body: Scalar, axes: Sequence[Symbol]) -> Iterator[set[Symbol]]:
+    """The loops along which each array of an evaluation is at full length."""
+    yield set(axes)
+    for node in scalar.walk(body):
+        own = node.loops if isinstance(node, Reduction) else [node.position] if isinstance(node, Search) else ()
+        yield from ({*child.symbols, *own} for child in node.children if own)
 
 
 def constant_array(source: Source) -> Array:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import Array, DType
-from tilewright.graph import scalar
+from tilewright.graph import limits, scalar
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, IndexLike, Symbol, as_index, product, variable
 from tilewright.indexing.maps import Bound, IndexMap, Shape, extents
@@ -34,6 +35,8 @@ class Tensor:
     def __init__(self, name: str, dtype: DType, shape: Shape) -> None:
         self.name, self.dtype, self.shape = name, dtype, shape
         self.rank = len(shape)
+        limits.RANK.check(self.rank, "a tensor")
+        limits.ELEMENTS.check(math.prod(1 if n.constant is None else n.constant for n in shape), "a tensor")
 
     @cached_property
     def size(self) -> Index:
@@ -81,7 +84,7 @@ class Structured(Tensor):
     def is_view(self) -> bool:
         """Whether an element costs nothing to compute, so that readers look straight through."""
         if isinstance(self.body, Load):
-            return not self.body.lookups
+            return not self.body.lookups and not self.body.map.is_intricate
         return not self.body.children
 
     def remade(self, op: Structured, replaced: Callable[[Tensor], Tensor]) -> Structured:

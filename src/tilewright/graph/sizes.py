@@ -12,7 +12,7 @@ from contextvars import ContextVar
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.graph import scalar
+from tilewright.graph import limits, scalar
 from tilewright.graph.ir import Constant, Structured, Tensor, tensor_of
 from tilewright.graph.scalar import Check, Load, Scalar
 from tilewright.indexing.expression import ONE, Index, as_index
@@ -48,6 +48,7 @@ def known_scalars(tensor: Tensor) -> list[Scalar]:
     """The elements of a small tensor, worked out as far as they can be before the model is called."""
     if tensor.size.constant is None:
         raise Error(f"the length of {tensor.name!r} decides a rank, so it must not depend on a dynamic size")
+    limits.LIST.check(tensor.size.constant, f"the list {tensor.name!r}")
     results: dict[Scalar, Scalar] = {}
 
     def resolve(node: Scalar) -> Scalar:

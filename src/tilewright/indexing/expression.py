@@ -52,6 +52,11 @@ class Index(metaclass=Interned):
         return frozenset(symbol for symbol in self.symbols if not symbol.is_size)
 
     @cached_property
+    def intricacy(self) -> int:
+        """How many quotients, remainders and the like it has when written out."""
+        return sum(1 + x.left.intricacy + x.right.intricacy for x in self.atoms if isinstance(x, Binary))
+
+    @cached_property
     def alignment(self) -> int:
         """The greatest number known to divide the value; 0 for zero."""
         return math.gcd(*(coefficient for _, coefficient in self.terms))

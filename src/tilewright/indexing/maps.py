@@ -13,6 +13,7 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Substitution, Symbo
 Shape = tuple[Index, ...]
 
 _TYPICAL_SIZE = 64
+_MOST_INTRICACY = 128
 
 
 class Bound(NamedTuple):
@@ -67,6 +68,11 @@ class IndexMap(NamedTuple):
     def substitute(self, values: Substitution) -> IndexMap:
         bounds = (bound.substitute(values) for bound in self.bounds)
         return IndexMap(tuple(index.substitute(values) for index in self.indices)).restrict(bounds)
+
+    @property
+    def is_intricate(self) -> bool:
+        """Whether composing it further costs too much. Each reshape of a transposed tensor may double its length."""
+        return sum(index.intricacy for index in self.indices) > _MOST_INTRICACY
 
     def restrict(self, bounds: Iterable[Bound]) -> IndexMap:
         """Add bounds. One over several variables stays even if it holds: it tells copy engines of a window."""

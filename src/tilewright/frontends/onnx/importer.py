@@ -1,33 +1,24 @@
 """Reads an ONNX model into Graph IR."""
 
-import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.frontends.onnx import functions, operators  # noqa: F401
 from tilewright.frontends.onnx.interface import Form, declare_inputs, flatten_outputs
-from tilewright.frontends.onnx.node import TRANSLATORS, describe, domain_of, full_name, schema_of
+from tilewright.frontends.onnx.node import TRANSLATORS, callee_of, describe, domain_of, full_name, schema_of
 from tilewright.frontends.onnx.scope import Scope, Whole, all_nodes, opsets_of
 from tilewright.frontends.onnx.values import Coded, Value, constant, tensors_in
+from tilewright.graph import limits
 from tilewright.graph.complex_graph import CodedGraph
 from tilewright.graph.ir import Constant, Graph, Input
 from tilewright.graph.sizes import collect_assumptions
 
 _OLDEST_OPSET = 7
-
-
-def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    try:
-        return onnx.load(path, format="protobuf")
-    except OSError as error:
-        raise Error(f"cannot read {os.fspath(path)!r}: {error.strerror or error}") from error
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        raise Error(f"{os.fspath(path)!r} is not a whole ONNX model: {error}") from error
 
 
 def import_model(
@@ -63,18 +54,23 @@ def _fixed(value: Value, values: Mapping[str, Array]) -> Value:
     return constant(values[names[0]], names[0]) if names else value
 
 
-def _local_functions(model: onnx.ModelProto) -> dict[tuple[str, str], onnx.FunctionProto]:
-    return {(f"{domain_of(x)}.{x.name}".lstrip("."), x.overload): x for x in model.functions}
+def _local_functions(model: onnx.ModelProto) -> dict[str, onnx.FunctionProto]:
+    return {callee_of(onnx.NodeProto(op_type=x.name, domain=x.domain, overload=x.overload)): x for x in model.functions}
+
+
+def _callees_and_subgraphs(body: Any) -> Iterator[tuple[str, list[Any]]]:
+    return ((callee_of(x), [y.g for y in x.attribute if y.HasField("g")]) for x in body.node)
 
 
 def refuse_unsupported_ops(model: onnx.ModelProto) -> None:
     local = _local_functions(model)
+    limits.check_expansion(model.graph, local, _callees_and_subgraphs)
     unsupported: dict[str, list[onnx.NodeProto]] = {}
     bodies, called = [(model.graph.node, opsets_of(model))], set()
     for protos, opsets in bodies:
         for proto in all_nodes(protos):
             name, opset = full_name(proto), opsets.get(domain_of(proto), 1)
-            if function := local.get(key := (name, proto.overload)):
+            if function := local.get(key := callee_of(proto)):
                 if key not in called:
                     called.add(key)
                     bodies.append((function.node, opsets | opsets_of(function)))

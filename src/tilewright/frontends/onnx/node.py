@@ -46,6 +46,11 @@ def full_name(proto: onnx.NodeProto) -> str:
     return f"{domain_of(proto)}.{proto.op_type}".lstrip(".")
 
 
+def callee_of(proto: onnx.NodeProto) -> str:
+    """The name of the model's own function that it calls, if there is one."""
+    return f"{full_name(proto)}:{proto.overload}".removesuffix(":")
+
+
 def describe(proto: onnx.NodeProto) -> str:
     return f"node {proto.name or next(iter(proto.output), '')!r} ({proto.op_type})"
 

@@ -12,14 +12,13 @@ import onnx
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.frontends.onnx import functions
-from tilewright.frontends.onnx.node import TRANSLATORS, Node, describe, domain_of, full_name
+from tilewright.frontends.onnx.node import TRANSLATORS, Node, callee_of, describe, domain_of, full_name
 from tilewright.frontends.onnx.values import Coded, Value, array_of, constant, folded, tensors_in
 from tilewright.graph.ir import Constant, Input, Structured, Tensor, name_new_ops
 from tilewright.indexing.expression import Index, as_index
 from tilewright.program import CALL_SEED
 
 _FOLDED_ELEMENTS = 64  # results up to this size may be shapes, which later nodes need to know
-_DEEPEST_CALL = 64
 # These only move the elements of their first input, or of all, and so take any type.
 _MOVERS = frozenset({"Concat", "Expand", "Flatten", "Gather", "Reshape", "Slice", "Split", "Squeeze", "Tile"})
 _MOVERS |= {"Transpose", "Unsqueeze"}
@@ -30,7 +29,7 @@ class Whole:
     """What all scopes of a model share."""
 
     inputs: tuple[Input, ...]
-    functions: Mapping[tuple[str, str], onnx.FunctionProto]
+    functions: Mapping[str, onnx.FunctionProto]
     seed: Input = field(default_factory=lambda: Input(CALL_SEED, DType.INT64, (as_index(2),)))
     is_random: bool = False
 
@@ -43,7 +42,6 @@ class Scope:
     attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the call that this is the body of
     prefix: str = ""
     iterations: tuple[Index, ...] = ()  # of the enclosing loops
-    depth: int = 0
 
     def __getitem__(self, name: str) -> Value:
         if name and name not in self.values:
@@ -85,7 +83,7 @@ class Scope:
 
     def _translate(self, node: Node) -> list[Value]:
         name, first = full_name(node.proto), node.value(0)
-        if function := self.model.functions.get((name, node.proto.overload)):
+        if function := self.model.functions.get(callee_of(node.proto)):
             return self.call(node, function, ChainMap())
         if name not in TRANSLATORS:
             return self.expand(node)
@@ -101,15 +99,12 @@ class Scope:
         return self.call(node, functions.standard_body(node), self.values)
 
     def call(self, node: Node, function: onnx.FunctionProto, visible: ChainMap[str, Value]) -> list[Value]:
-        if self.depth > _DEEPEST_CALL:
-            raise Error(f"function {function.name!r} calls itself")
         inner = dataclasses.replace(
             self,
             opsets={**self.opsets, **opsets_of(function)},
             values=visible.new_child({name: node.value(n) for n, name in enumerate(function.input)}),
             attributes={x.name: x for x in function.attribute_proto} | node.attribute_protos,
             prefix=f"{node.label}/",
-            depth=self.depth + 1,
         )
         inner._translate_all(function.node)
         return [inner[name] if node.wants(n) else None for n, name in enumerate(function.output)]

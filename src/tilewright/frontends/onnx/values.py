@@ -1,5 +1,6 @@
 """What a name in an ONNX graph can stand for."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx import numpy_helper
 
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
-from tilewright.graph import interpreter
+from tilewright.graph import interpreter, limits
 from tilewright.graph.ir import Constant, Graph, Input, Structured, Tensor, in_order
 from tilewright.graph.ops.codes import Format
 from tilewright.indexing.expression import Symbol
@@ -64,13 +65,18 @@ def sizes_in(x: Tensor) -> set[Symbol]:
 
 
 def folded(x: Tensor) -> Tensor:
-    """A constant, if `x` depends on no input and no size."""
-    if any(isinstance(source, Input) for source in in_order([x])) or sizes_in(x):
+    """A constant, if `x` depends on no input and no size, and is not far larger than what it is made of."""
+    sources = in_order([x])
+    if any(isinstance(source, Input) for source in sources) or sizes_in(x) or not interpreter.is_affordable(sources):
         return x
     return Constant(interpreter.interpret(Graph((), {"": x}), [])[0], x.name)
 
 
 def array_of(proto: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    if any(extent < 0 for extent in proto.dims):
+        raise Error(f"the shape {list(proto.dims)} has a negative size")
+    limits.RANK.check(len(proto.dims), "a tensor")
+    limits.ELEMENTS.check(math.prod(proto.dims), "a tensor")
     if isinstance(proto, onnx.SparseTensorProto):
         values, indices = array_of(proto.values), array_of(proto.indices)
         dense = np.zeros(tuple(proto.dims), values.dtype)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tilewright.errors import Error
 from tilewright.frontends.stablehlo.blocks import Block, Operation, Type
 from tilewright.frontends.stablehlo.idioms import with_softmaxes
 from tilewright.frontends.stablehlo.operators import TRANSLATORS
+from tilewright.graph import limits
 
 _BYTECODE = b"ML\xefR"
 _MOST_LOCATIONS = 5
@@ -44,16 +45,22 @@ def read_main(content: bytes, label: str) -> Block:
     with mlir.make_ir_context() as context:
         context.allow_unregistered_dialects = True
         try:
-            is_bytecode = content.startswith(_BYTECODE)
-            module = (
-                stablehlo.deserialize_portable_artifact(context, content)
-                if is_bytecode
-                else ir.Module.parse(content.decode())
-            )
+            if content.startswith(_BYTECODE):
+                module = stablehlo.deserialize_portable_artifact(context, content)
+            else:
+                limits.BRACKETS.check(_bracket_depth(content), label)
+                module = ir.Module.parse(content.decode())
             _run_pass(module, "stablehlo-legalize-deprecated-ops{fail-on-unused=false}")
         except (ir.MLIRError, ValueError) as error:
             raise Error(f"{label} is not StableHLO that jaxlib can read: {error}") from None
         return with_softmaxes(_Reader(module, label).main(), {})
+
+
+def _bracket_depth(text: bytes) -> int:
+    """jaxlib's parser recurses until its stack overflows."""
+    codes = np.frombuffer(re.sub(rb'"(?:[^"\\\n]++|\\.)*+"|//.*|->', b"", text), np.uint8)
+    brackets = codes[np.isin(codes, list(b"([{<>}])"))]
+    return int(np.where(np.isin(brackets, list(b"([{<")), 1, -1).cumsum().max(initial=0))
 
 
 def _run_pass(module: Any, name: str) -> None:
@@ -82,7 +89,6 @@ class _Reader:
     def __init__(self, module: Any, label: str) -> None:
         self._label = label
         self._functions = {x.sym_name.value: x for x in module.body.operations if x.operation.name == "func.func"}
-        self._calling: list[str] = []
         self._numbers: dict[Any, int] = {}
         self._new_numbers = itertools.count()
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)
@@ -91,19 +97,19 @@ class _Reader:
         public = [name for name, x in self._functions.items() if "private" not in str(x.sym_visibility)]
         if "main" not in self._functions and len(public) != 1:
             raise Error(f"{self._label} must have a function @main, or just one public function; it has {public}")
-        block = self._function("main" if "main" in self._functions else public[0])
+        name = "main" if "main" in self._functions else public[0]
+        bodies = {name: function.regions[0] for name, function in self._functions.items()}
+        limits.check_expansion(bodies[name], bodies, _callees_and_regions)
+        block = self._function(name)
         if self._unsupported:
             lines = (f"  {what}: {_listed(places)}" for what, places in self._unsupported.items())
             raise Error("\n".join([f"{self._label} has ops or types that are not supported:", *lines, _ADVICE]))
         return block
 
     def _function(self, name: str, arguments: Sequence[int] | None = None) -> Block:
-        if name in self._calling or name not in self._functions or self._functions[name].is_external:
-            raise Error(f"function @{name} of {self._label} calls itself or has no body")
-        self._calling.append(name)
-        block = self._block(self._functions[name].body, arguments)
-        self._calling.pop()
-        return block
+        if name not in self._functions or self._functions[name].is_external:
+            raise Error(f"function @{name} of {self._label} has no body")
+        return self._block(self._functions[name].body, arguments)
 
     def _block(self, region: Any, given: Sequence[int] | None = None) -> Block:
         """`given` has the numbers of the arguments, if they are values of a caller."""
@@ -163,6 +169,12 @@ class _Reader:
         )
         is_translated = name in TRANSLATORS and all(x.parts == 1 for x in operands)
         return None if is_translated or attributes or len(results) != 1 else expansion(name, tuple(operands), result)
+
+
+def _callees_and_regions(region: Any) -> Iterator[tuple[str, list[Any]]]:
+    for op in (op for block in region.blocks for op in block.operations):
+        callees = (op.attributes[key].value for key in ("callee", "decomposition") if key in op.attributes)
+        yield next(callees, ""), list(op.regions)
 
 
 def _listed(places: Collection[str]) -> str:

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
+from tilewright.frontends.files import model_file
 from tilewright.frontends.stablehlo.blocks import Block
 from tilewright.frontends.stablehlo.call import Scope
 from tilewright.frontends.stablehlo.reader import read_main
@@ -33,10 +33,8 @@ class _Argument(NamedTuple):
 
 
 def read_file(path: str | os.PathLike[str]) -> Callable[[Mapping[str, int]], Graph]:
-    try:
-        block = read_main(Path(path).read_bytes(), repr(os.fspath(path)))
-    except OSError as error:
-        raise Error(f"cannot read {os.fspath(path)!r}: {error.strerror or error}") from None
+    with model_file(path) as file:
+        block = read_main(file.read(), repr(os.fspath(path)))
     arguments = []
     for number, x in enumerate(block.arguments.values()):
         shape = tuple(f"arg{number}[{axis}]" if n is None else n for axis, n in enumerate(x.shape))

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from tilewright.errors import Error
+from tilewright.frontends.files import model_file
 from tilewright.frontends.torch.attention import as_our_attention
 from tilewright.frontends.torch.decompositions import decompositions, stays_whole
 from tilewright.frontends.torch.importer import Importer, is_size
@@ -24,12 +25,7 @@ _TRACED_MINIMUM = 2  # PyTorch traces every dynamic size as if it were at least 
 
 def read_program(source: ExportedProgram | str | os.PathLike[str]) -> Callable[[Mapping[str, int]], Graph]:
     """A function that imports the program with some sizes fixed. It has its own copy of the weights."""
-    if not isinstance(source, ExportedProgram):
-        try:
-            with open(source, "rb") as file:
-                source = torch.export.load(file)
-        except (OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
-            raise Error(f"cannot read {os.fspath(source)!r} as an exported program: {error}") from None
+    source = source if isinstance(source, ExportedProgram) else _load(source)
     composites = torch.export.default_decompositions().items()
     rules = {target: rule for target, rule in composites if not stays_whole(target)} | decompositions()
     program = source.run_decompositions(rules | {torch.ops.aten.scaled_dot_product_attention.default: as_our_attention})
@@ -41,6 +37,17 @@ def read_program(source: ExportedProgram | str | os.PathLike[str]) -> Callable[[
     weights = {**program.state_dict, **program.constants}
     copies = {name: x.detach().to("cpu", copy=True) for name, x in weights.items() if isinstance(x, torch.Tensor)}
     return functools.partial(_import_program, program, copies)
+
+
+def _load(path: str | os.PathLike[str]) -> ExportedProgram:
+    with model_file(path) as file:
+        try:
+            if damaged := zipfile.ZipFile(file).testzip():  # PyTorch does not look at the checksums
+                raise ValueError(f"its part {damaged!r} is damaged")
+            file.seek(0)
+            return torch.export.load(file)
+        except (AssertionError, LookupError, OSError, RuntimeError, ValueError, zipfile.BadZipFile) as error:
+            raise Error(f"cannot read {os.fspath(path)!r} as a whole exported program: {error}") from None
 
 
 def _only_inspects(target: object) -> bool:

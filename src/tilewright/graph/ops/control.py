@@ -24,11 +24,11 @@ _TYPICAL_SIZE = 61
 def elements_of(x: Tensor) -> list[Scalar]:
     """Of a small tensor. Those that follow from constants and sizes are worked out, and the others are read from it."""
     flat = views.reshape(x, [x.size])
-    reads = [flat.read([as_index(n)]) for n in range(x.size.offset)]
+    reads = (flat.read([as_index(n)]) for n in range(x.size.offset))
     try:
         pairs = zip(known_scalars(x), reads, strict=True)
     except RecursionError:  # so long a chain of ops is left to the kernels
-        return reads
+        return list(reads)
     return [read if scalar.loads(value) or scalar.reductions(value) else value for value, read in pairs]
 
 
@@ -167,7 +167,7 @@ def _trace_body(
     """
     state: list[Tensor] = [Input(name, x.dtype, x.shape) for x in initial]
     while True:
-        with recorder().nested() as body:
+        with recorder().nested(is_loop=True) as body:
             result = step(iteration, list(state))
             body.results += (*result.state, *result.stacked)
             proceeds = ONE if result.proceed is None else read_size(result.proceed, "proceeds")

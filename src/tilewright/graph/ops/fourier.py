@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from tilewright.dtypes import Array
-from tilewright.graph import scalar
+from tilewright.graph import limits, scalar
 from tilewright.graph.ir import Constant, Tensor, compute
 from tilewright.graph.ops import complexes, views
 from tilewright.graph.ops.arranging import move_axis
@@ -55,7 +55,8 @@ def _direct(x: Parts, axis: int, length: int) -> Parts:
 
 
 def _by_convolution(x: Parts, axis: int, length: int) -> Parts:
-    padded, squares = 1 << (2 * length - 2).bit_length(), np.arange(length) ** 2
+    limits.TRANSFORM.check(padded := 1 << (2 * length - 2).bit_length(), f"padded, a Fourier transform of {length}")
+    squares = np.arange(length) ** 2
     distances = np.minimum(np.arange(padded), padded - np.arange(padded))
     chirp, response = _roots(squares, 2 * length, x), _roots(-(distances**2), 2 * length, x)
     spectrum = transform(_resized(_times(x, chirp, axis), axis, padded), axis, padded)
@@ -65,6 +66,7 @@ def _by_convolution(x: Parts, axis: int, length: int) -> Parts:
 
 def transform(x: Parts, axis: int, length: int) -> Parts:
     """`x` may be real, and has `length` elements along the axis."""
+    limits.TRANSFORM.check(length, "a Fourier transform")
     if length <= _LONGEST_DIRECT:
         return _direct(x, axis, length)
     rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)

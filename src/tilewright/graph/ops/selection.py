@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from tilewright.dtypes import DType
-from tilewright.graph import scalar
+from tilewright.graph import limits, scalar
 from tilewright.graph.ir import Tensor, compute
 from tilewright.graph.ops import control, scans, sorting, views
 from tilewright.graph.ops.arranging import row, stack
@@ -51,6 +51,7 @@ class Distinct(NamedTuple):
 def distinct_rows(x: Tensor, is_sorted: bool, name: str) -> Distinct:
     """Of a matrix of static width, in lexical order or else in that of their first occurrence. NaN equals NaN."""
     length, width = x.shape
+    limits.LIST.check(width.offset, "each slice")
 
     def take(values: Tensor, positions: Tensor) -> Tensor:
         return views.take(values, positions, 0, name)

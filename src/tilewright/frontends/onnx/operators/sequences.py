@@ -5,6 +5,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.frontends.onnx.node import TRANSLATORS, Node, translates
 from tilewright.frontends.onnx.values import Value, tensors_in
+from tilewright.graph import limits
 from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.ops import arranging, views
 from tilewright.graph.ops.views import normalize_axis
@@ -63,6 +64,7 @@ def _split(node: Node) -> list[Value]:
     length, (step, *_) = node.static(x.shape[axis], "the size to split"), node.integers("split", 1) or [1]
     if step < 1:
         raise Error(f"the pieces have size {step}; it must be positive")
+    limits.LIST.check(len(range(0, length, step)), "the sequence")
     pieces = arranging.pieces(x, axis, [as_index(min(step, length - start)) for start in range(0, length, step)])
     return [pieces if split or node.attribute("keepdims", 1) else [arranging.row(y, 0, axis) for y in pieces]]
 
