@@ -102,4 +102,7 @@ def whole_numbers(name: str, value: object, annotation: Any) -> Any:
 
 def format_fields(fields: Mapping[str, Any], separator: str = ", ") -> str:
     """As a tuning file has them."""
-    return separator.join(f"no {name}" if x is None else f"{name} = {json.dumps(x)}" for name, x in fields.items())
+    texts = (
+        f"no {name}" if x is None else f"{name} = {json.dumps(x, ensure_ascii=False)}" for name, x in fields.items()
+    )
+    return separator.join(texts)
