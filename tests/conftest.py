@@ -11,7 +11,7 @@ from tilewright.targets import SM_90A, TARGETS
 
 pytest.register_assert_rewrite("mutation", "support", "torch_support")
 os.environ["TILEWRIGHT_VERIFY"] = "1"
-for name in ("TILEWRIGHT_TARGET", "TILEWRIGHT_DEVICE", "TILEWRIGHT_DUMP"):
+for name in ("TILEWRIGHT_TARGET", "TILEWRIGHT_DEVICE", "TILEWRIGHT_DUMP", "TILEWRIGHT_TUNING"):
     os.environ.pop(name, None)
 
 

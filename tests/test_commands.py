@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,8 @@ import onnx
 import pytest
 
 import tilewright
+from tilewright import benchmark
 from tilewright.commands.main import main
-from tilewright.measurement import benchmark
 
 PRODUCT = "gemm -m 4 -n 5 -k 6"
 MODEL = """<ir_version: 8, opset_import: ["": 17]>
@@ -210,4 +211,6 @@ def test_a_wrong_result_is_not_timed(command, fixed_times, monkeypatch):
 @pytest.mark.parametrize("source", [PRODUCT, "model.onnx"])
 def test_bench_checks_bfloat16_precision_in_the_simulator(command, source):
     options = "--target", "sm_90a", "--device", "sim", "--precision", "bf16", "--check-only"
-    assert command("bench", source, *options).out.split(maxsplit=1) == ["ok", f"{source}\n"]
+    row = re.fullmatch(r"ok +error (\S+) \(worst (\S+)\) against f32  (.*)\n", command("bench", source, *options).out)
+    assert row[3] == source
+    assert all(1e-4 < float(error) < 2e-2 for error in row.groups()[:2]), "a few roundings to 8 bits"

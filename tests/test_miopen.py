@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tilewright
+from tilewright.benchmark import measure
 from tilewright.frontends.miopen.lines import is_line, read_commands_file
 from tilewright.frontends.miopen.parser import parse_line
-from tilewright.measurement.benchmark import measure
 
 LINE = "convbfp16 -n 2 -c 4 -H 6 -W 5 -k 8 -F 1"
 

@@ -237,7 +237,7 @@ def test_strict_makes_missing_ops_an_error():
 
 
 def test_an_unknown_option_is_an_error():
-    with pytest.raises(tilewright.Error, match="there is no option 'fast'; use freeze or strict"):
+    with pytest.raises(tilewright.Error, match="there is no option 'fast'; use freeze, strict, tune or tuning_file"):
         strict(torch.exp, fast=True)(normal(3))
 
 

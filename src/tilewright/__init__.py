@@ -9,11 +9,19 @@ from tilewright.model import Model, Outputs
 if TYPE_CHECKING:
     from tilewright import onnx_backend
     from tilewright.api import compile  # noqa: A004
+    from tilewright.config.lowering import LoweringConfig
+    from tilewright.explanation.explaining import explain
     from tilewright.jax_backend import jit
 
-__all__ = ["Error", "Model", "Outputs", "compile", "jit", "onnx_backend"]
+__all__ = ["Error", "LoweringConfig", "Model", "Outputs", "compile", "explain", "jit", "onnx_backend"]
 __version__ = "0.1.0"
-_HOMES = {"compile": "api", "jit": "jax_backend", "onnx_backend": "onnx_backend"}
+_HOMES = {
+    "LoweringConfig": "config.lowering",
+    "compile": "api",
+    "explain": "explanation.explaining",
+    "jit": "jax_backend",
+    "onnx_backend": "onnx_backend",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,15 +3,18 @@
 import functools
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
 from tilewright import devices
+from tilewright.config.lowering import LoweringConfig
 from tilewright.config.split_tables import PARAMETER_SETS
 from tilewright.dtypes import DType
 from tilewright.errors import Error, reporting_exhaustion
 from tilewright.graph.complex_graph import CodedGraph, ComplexGraph
 from tilewright.graph.control import Control, record_controls
 from tilewright.graph.ir import Graph
+from tilewright.linking import Linked
 from tilewright.model import Model
 from tilewright.pipeline import Options, compile_graph
 from tilewright.plan import format_plan
@@ -19,9 +22,12 @@ from tilewright.planning import plan_program
 from tilewright.program import Program
 from tilewright.sources import Source, model_of
 from tilewright.trace import Form, Trace
+from tilewright.tuning.search import Search, refuse_untunable
+from tilewright.tuning.settings import UNTUNED, Tuning, checked_sizes
 
 PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
 SPLITS = "auto", "off", *PARAMETER_SETS
+Dump: TypeAlias = str | os.PathLike[str] | Trace | None
 
 
 def compile(  # noqa: A001
@@ -32,7 +38,11 @@ def compile(  # noqa: A001
     precision: str | None = None,
     split: str | int = "auto",
     sizes: Mapping[str, int] | None = None,
-    dump: str | os.PathLike[str] | None = None,
+    configs: Mapping[str, LoweringConfig] | None = None,
+    tune: bool | float = False,
+    tune_at: Mapping[str, int] | Sequence[Mapping[str, int]] = (),
+    tuning_file: str | os.PathLike[str] | None = None,
+    dump: Dump = None,
 ) -> Model:
     """Compile an ONNX model, a `torch.export` or `jax.export` program, the path of one, or a MIOpen driver line.
 
@@ -43,19 +53,19 @@ def compile(  # noqa: A001
         split: Into how many shares to cut each long reduction: "auto" lets the cost model choose; "off"; a number;
             or "high-parallelism" or "low-parallelism", which are IREE's two parameter sets.
         sizes: Values for some of the model's dynamic sizes, by name. The model then takes only those.
+        configs: A config for some of the dispatches, by the keys that `tilewright.explain` gives.
+        tune: First time the best-ranked configs on the device, for a minute or this many seconds, and keep the winners.
+        tune_at: The values of dynamic sizes to tune for, or a list of such.
+        tuning_file: Where configs are kept. By default TILEWRIGHT_TUNING, or else tuning.toml in the cache's folder.
         dump: A folder that receives the IR after every stage, and each stage's time.
     """
     if precision is not None and precision not in PRECISIONS:
         raise Error(f"there is no precision {precision!r}; use {' or '.join(PRECISIONS)}")
-    split = checked_split(split)
-    fixed = dict(sizes or {})
-    for name, size in fixed.items():
-        if not isinstance(size, numbers.Integral) or size < 0:
-            raise Error(f"size {name!r} is {size!r}; it must be a whole number, 0 or more")
+    split, tuning = checked_split(split), Tuning.of(tune, tuning_file, configs, tune_at)
     resolved, device = devices.resolve(target, device)
     options = Options(resolved, PRECISIONS[precision or "f32"], simulated=device == devices.SIMULATOR, split=split)
-    build = functools.partial(build_model, options=options, device=device, dump=dump)
-    settings = {"precision": precision, "split": split, "sizes": {name: int(size) for name, size in fixed.items()}}
+    build = functools.partial(build_model, options=options, device=device, tuning=tuning, dump=dump)
+    settings = {"precision": precision, "split": split, "sizes": checked_sizes(sizes or {})}
     return model_of(source, build, resolved, device, settings)
 
 
@@ -63,14 +73,15 @@ def build_model(
     import_graph: Callable[[Mapping[str, int]], Graph],
     options: Options,
     device: str,
-    dump: str | os.PathLike[str] | None = None,
+    tuning: Tuning = UNTUNED,
+    dump: Dump = None,
 ) -> Model:
     """`import_graph` fixes the sizes that it is given. A call that breaks an assumption runs it again."""
 
     @reporting_exhaustion()
-    def build(sizes: Mapping[str, int], computed: Mapping[str, int], trace: Trace) -> Model:
+    def build(sizes: Mapping[str, int], computed: Mapping[str, int], options: Options, trace: Trace) -> Model:
         def specialize(more_sizes: Mapping[str, int], more_computed: Mapping[str, int]) -> Model:
-            return build({**sizes, **more_sizes}, {**computed, **more_computed}, Trace(None))
+            return build({**sizes, **more_sizes}, {**computed, **more_computed}, options, Trace(None))
 
         with record_controls(computed) as controls:
             graph = import_graph(sizes)
@@ -79,7 +90,13 @@ def build_model(
             program = program.with_outer_types(graph.outer_types)
         return Model(program, device, functools.partial(devices.load, device), specialize, computed)
 
-    return build({}, {}, Trace(dump))
+    if tuning.seconds:
+        refuse_untunable(tuning, options.target, device, options.split)
+    model = build({}, {}, tuning.applied(options), trace := dump if isinstance(dump, Trace) else Trace(dump))
+    tuning.refuse_unused_configs(trace.programs)
+    if tuning.seconds and Search(trace.programs, device, tuning).run():
+        return build({}, {}, tuning.applied(options), trace.started_again())
+    return model
 
 
 def _compile_program(graph: Graph, controls: list[Control], options: Options, trace: Trace) -> Program:
@@ -88,6 +105,15 @@ def _compile_program(graph: Graph, controls: list[Control], options: Options, tr
     is_native = options.target.is_cpu and not options.simulated
     program = plan_program(graph, controls, lambda x: compile_graph(x, options, trace), options.target, is_native)
     return trace("plan", Form(format_plan), program)
+
+
+def programs_in(trace: Trace) -> list[Linked]:
+    """The straight programs that `compile(source, dump=trace)` has made."""
+    if not trace.programs:
+        raise Error(
+            "this model is compiled only once it is called, as its shapes depend on the values or the ranks of inputs"
+        )
+    return trace.programs
 
 
 def checked_split(split: object) -> str | int:

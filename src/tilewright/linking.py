@@ -22,6 +22,7 @@ from tilewright.indexing.expression import Index, maximum, minimum
 from tilewright.indexing.maps import trip_count
 from tilewright.program import Launch, Program, Signature, fault_code
 from tilewright.runtime.arrays import aligned
+from tilewright.runtime.binding import Binding
 from tilewright.targets import Target
 from tilewright.thread.ir import STATUS, Kernel
 from tilewright.tile.ir import Workgroup
@@ -60,6 +61,11 @@ class Linked(NamedTuple):
     target: Target
     calls: list[Call]
     parts: dict[Dispatch, list[Part]]
+
+    def running(self, dispatch: Dispatch, binding: Binding) -> list[Part]:
+        """The kernels of the dispatch that have work at these sizes."""
+        chosen = (part for part in self.parts[dispatch] if all(binding(x) >= 0 for x in part.conditions))
+        return [part for part in chosen if binding(part.kernel.workgroup.extent) > 0]
 
 
 class _Step(NamedTuple):
@@ -138,9 +144,8 @@ class Linker:
             {fault_code(check.message): check.message for check in checks},
         )
         linked = linked if self.simulated else with_host_code(linked, self.target, self.queue)
-        return self.trace(
-            "program", Form(lambda x: format_program(x.program)), Linked(linked, self.target, calls, parts)
-        ).program
+        self.trace.programs.append(Linked(linked, self.target, calls, parts))
+        return self.trace("program", Form(format_program), linked)
 
 
 def with_host_code(linked: Program, target: Target, queue: CompileQueue) -> Program:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tilewright.dispatch.ir import format_calls, verify_calls
 from tilewright.errors import Error
@@ -32,8 +32,13 @@ class Trace:
         dump = dump or os.environ.get("TILEWRIGHT_DUMP")
         self.folder = Path(dump) if dump else None
         self.verifies = bool(dump) or os.environ.get("TILEWRIGHT_VERIFY") == "1"
+        self.started_again()
+
+    def started_again(self) -> Self:
+        self.programs: list[Any] = []  # each `Linked`: one, or one for each straight piece between branches and loops
         self._times: list[str] = []
         self._started = time.perf_counter()
+        return self
 
     def __call__(self, stage: str, form: Form, result: T) -> T:
         """Record `result` as what `stage` produced in the time since the last record."""
@@ -55,13 +60,10 @@ class Trace:
 class Recording(Trace):
     """Keeps what every stage produced."""
 
-    def __init__(self, dump: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(dump)
+    def started_again(self) -> Self:
         self.records: list[tuple[str, Form, Any]] = []
+        return super().started_again()
 
     def __call__(self, stage: str, form: Form, result: T) -> T:
         self.records.append((stage, form, result))
         return super().__call__(stage, form, result)
-
-    def of_stage(self, name: str) -> list[Any]:
-        return [result for stage, _, result in self.records if stage == name]

@@ -1,41 +1,37 @@
 """Check and time a source, or each line of a file, optionally beside another library."""
 
 import argparse
-import functools
 import sys
+from typing import Any
 
 from tilewright import devices
+from tilewright.benchmark import measure
 from tilewright.commands import report
 from tilewright.commands.options import (
     FAILED,
     INTERRUPTED,
-    SOURCE_HELP,
     add_compile_options,
+    add_source_options,
+    as_json,
     compile_options,
     refuse_overwriting,
-    whole_number,
-    writing,
+    sources_of,
+    write_text,
 )
 from tilewright.errors import Error
-from tilewright.frontends.miopen.lines import read_commands_file
-from tilewright.measurement.benchmark import measure
+from tilewright.explanation.explaining import explain
+from tilewright.explanation.timeline import timeline_events
 from tilewright.measurement.peers import LIBRARIES, load_library
+from tilewright.measurement.profile import refuse_untimed
 
 _STANDARD_OUTPUT = "-"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", nargs="?", help=SOURCE_HELP)
-    parser.add_argument("--commands-file", metavar="FILE", help="a file with one driver line or ONNX path on each line")
-    parser.add_argument(
-        "--every",
-        type=functools.partial(whole_number, least=1),
-        default=1,
-        metavar="N",
-        help="take every Nth command of the file, starting with the first",
-    )
+    add_source_options(parser)
     parser.add_argument("--against", choices=LIBRARIES, help="torch for driver lines, onnxruntime for ONNX files")
     parser.add_argument("--check-only", action="store_true", help="verify the results, and time nothing")
+    parser.add_argument("--trace", metavar="FILE", help="time every launch, and write a trace that Perfetto opens")
     for name in report.FORMATS:
         parser.add_argument(
             f"--{name}",
@@ -52,19 +48,22 @@ def execute(parsed: argparse.Namespace) -> int:
     if parsed.source is None and parsed.commands_file is None and len(destinations) == 1:
         [(name, path)] = destinations.items()  # in `bench --json SOURCE`, the flag took the source for its file
         parsed.source, destinations = None if path == _STANDARD_OUTPUT else path, {name: _STANDARD_OUTPUT}
-    sources = _sources(parsed)
-    refuse_overwriting(destinations.values(), [parsed.commands_file, *(source for _, source in sources)])
+    sources = sources_of(parsed)
+    read = [parsed.commands_file, parsed.tuning_file, *(source for _, source in sources)]
+    refuse_overwriting([*destinations.values(), parsed.trace], read)
     _check_machine(parsed)
     files = {name: path for name, path in destinations.items() if path != _STANDARD_OUTPUT}
     printed = next((name for name in destinations if name not in files), None)
 
     rows: list[report.Row] = []
+    events: list[dict[str, Any]] = []
     interrupted = False
 
     def save() -> None:
         for name, path in files.items():
-            with writing(path) as file:
-                file.write(report.FORMATS[name](rows).encode(errors="backslashreplace"))
+            write_text(path, report.FORMATS[name](rows))
+        if parsed.trace:
+            write_text(parsed.trace, as_json({"traceEvents": events, "displayTimeUnit": "ns"}))
 
     try:
         for position, (number, source) in enumerate(sources, 1):
@@ -72,6 +71,13 @@ def execute(parsed: argparse.Namespace) -> int:
             print(f"[{position}/{len(sources)}] {source}", file=sys.stderr, flush=True)
             result = measure(source, parsed.against, parsed.check_only, **compile_options(parsed))
             rows.append(report.Row(number, result))
+            if parsed.trace and not result.error:
+                try:
+                    events += timeline_events(
+                        explain(source, measure=True, **compile_options(parsed)), source, position
+                    )
+                except Error as error:
+                    result.error = f"cannot trace it: {error}"
             if result.error:
                 place = f"{parsed.commands_file}, line {number}: " if number else ""
                 print(f"tilewright: {place}{result.error}", file=sys.stderr, flush=True)
@@ -89,16 +95,6 @@ def execute(parsed: argparse.Namespace) -> int:
     return INTERRUPTED if interrupted else FAILED if any(row.result.error for row in rows) else 0
 
 
-def _sources(parsed: argparse.Namespace) -> list[tuple[int | None, str]]:
-    if (parsed.source is None) == (parsed.commands_file is None):
-        raise Error("give either a SOURCE or --commands-file")
-    if parsed.source is not None:
-        return [(None, parsed.source)]
-    if not (lines := read_commands_file(parsed.commands_file)):
-        raise Error(f"{parsed.commands_file!r} has no commands, only blank lines and comments")
-    return list(lines[:: parsed.every])
-
-
 def _check_machine(parsed: argparse.Namespace) -> None:
     """What would fail on every line is reported once."""
     target, device = devices.resolve(parsed.target, parsed.device)
@@ -106,5 +102,9 @@ def _check_machine(parsed: argparse.Namespace) -> None:
         raise Error("the simulator says nothing about time; add --check-only")
     if device != devices.SIMULATOR and (problem := devices.hardware_problem(target)):
         raise Error(f"cannot run {target.name} code here: {problem}; --device sim --check-only checks it")
+    if parsed.trace:
+        if parsed.check_only:
+            raise Error("--trace times every launch, and --check-only times nothing; drop one")
+        refuse_untimed(device)
     if parsed.against and not parsed.check_only:
         load_library(parsed.against, device)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright import api
 from tilewright.commands.options import SOURCE_HELP, add_compile_options, add_json_option, as_json, compile_options
-from tilewright.indexing.expression import Index
+from tilewright.explanation.facts import number_or_formula
 from tilewright.program import Launch, Signature
 
 
@@ -44,19 +44,19 @@ def execute(parsed: argparse.Namespace) -> int:
     return 0
 
 
-def _extent(extent: Index) -> int | str:
-    return str(extent) if extent.constant is None else extent.constant
-
-
 def _signature(signature: Signature) -> dict[str, Any]:
-    return {"name": signature.name, "dtype": str(signature.dtype), "shape": list(map(_extent, signature.shape))}
+    return {
+        "name": signature.name,
+        "dtype": str(signature.dtype),
+        "shape": list(map(number_or_formula, signature.shape)),
+    }
 
 
 def _launch(launch: Launch) -> dict[str, Any]:
     return {
         "name": launch.name,
         "kernel": launch.kernel.name,
-        "workgroup_count": _extent(launch.kernel.workgroup_count),
+        "workgroup_count": number_or_formula(launch.kernel.workgroup_count),
         "threads": launch.kernel.threads,
         "conditions": [f"{condition} >= 0" for condition in launch.conditions],
     }

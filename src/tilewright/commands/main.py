@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from tilewright import __version__
-from tilewright.commands import bench, compiling, run, targets
+from tilewright.benchmark import describe
+from tilewright.commands import bench, compiling, explain, run, targets, tune
 from tilewright.commands.options import FAILED, INTERRUPTED
-from tilewright.measurement.benchmark import describe
 
-_COMMANDS = {"targets": targets, "compile": compiling, "run": run, "bench": bench}
+_COMMANDS = {"targets": targets, "compile": compiling, "run": run, "bench": bench, "tune": tune, "explain": explain}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,16 +2,42 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from tilewright import api
 from tilewright.errors import Error
+from tilewright.frontends.miopen.lines import read_commands_file
 
 FAILED, INTERRUPTED = 1, 130
 SOURCE_HELP = 'an ONNX, .pt2 or StableHLO file, or a MIOpen driver line in quotes, such as "convbfp16 -n 32 -c 64 -F 4"'
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help=SOURCE_HELP)
+    parser.add_argument("--commands-file", metavar="FILE", help="a file with one driver line or ONNX path on each line")
+    parser.add_argument(
+        "--every",
+        type=functools.partial(whole_number, least=1),
+        default=1,
+        metavar="N",
+        help="take every Nth command of the file, starting with the first",
+    )
+
+
+def sources_of(parsed: argparse.Namespace) -> list[tuple[int | None, str]]:
+    """Each with its line in the commands file."""
+    if (parsed.source is None) == (parsed.commands_file is None):
+        raise Error("give either a SOURCE or --commands-file")
+    if parsed.source is not None:
+        return [(None, parsed.source)]
+    if not (lines := read_commands_file(parsed.commands_file)):
+        raise Error(f"{parsed.commands_file!r} has no commands, only blank lines and comments")
+    return list(lines[:: parsed.every])
 
 
 def add_compile_options(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +50,7 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--size", type=_size, action="append", default=[], metavar="NAME=N", help="fix a dynamic size; may be repeated"
     )
+    parser.add_argument("--tuning-file", metavar="FILE", help="where configs are kept (default: in the cache's folder)")
     parser.add_argument("--dump", metavar="FOLDER", help="write the IR after every stage, and each stage's time")
 
 
@@ -33,7 +60,7 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def compile_options(parsed: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments of `tilewright.compile`."""
-    same = "target", "device", "precision", "split", "dump"
+    same = "target", "device", "precision", "split", "tuning_file", "dump"
     return {name: getattr(parsed, name) for name in same} | {"sizes": dict(parsed.size)}
 
 
@@ -49,6 +76,17 @@ def _size(text: str) -> tuple[str, int]:
     if not name or not value.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a name and a whole number, as in batch=8")
     return name, int(value)
+
+
+def named_sizes(text: str) -> dict[str, int]:
+    """A comma ends a size only after its number, as the names in a model may hold any character."""
+    return dict(map(_size, re.sub(r"(=\d+), *", "\\1\0", text).split("\0")))
+
+
+def positive_seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
 
 
 def whole_number(text: str, least: int) -> int:
@@ -76,3 +114,8 @@ def writing(path: str) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise Error(f"cannot write {path!r}: {error.strerror or error}") from None
+
+
+def write_text(path: str, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

@@ -3,11 +3,11 @@
 import csv
 import dataclasses
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from tilewright.benchmark import Measurement, mean_speedup
 from tilewright.commands.options import as_json
-from tilewright.measurement.benchmark import Measurement, mean_speedup
 
 _FORMULA_STARTS = "=", "+", "-", "@"
 
@@ -28,6 +28,8 @@ def format_row(row: Row) -> str:
         cells.append(
             f"{1e6 * result.seconds:10.1f} us  {result.teraflops:8.3f} TFLOP/s  {result.floor_share:4.0%} of floor"
         )
+    if result.precision_error is not None:
+        cells.append(f"error {result.precision_error:.1e} (worst {result.worst_precision_error:.1e}) against f32")
     if result.peer_seconds:
         cells.append(f"{result.peer:>12} {1e6 * result.peer_seconds:10.1f} us  {result.speedup:5.2f}x")
     return "  ".join([*cells, result.source])
@@ -52,9 +54,13 @@ def format_json(rows: Sequence[Row]) -> str:
 
 
 def format_csv(rows: Sequence[Row]) -> str:
+    return as_csv(Row(None, Measurement("")).fields(), (row.fields().values() for row in rows))
+
+
+def as_csv(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(Row(None, Measurement("")).fields())
-    writer.writerows(map(_inert, row.fields().values()) for row in rows)
+    writer.writerow(columns)
+    writer.writerows(map(_inert, row) for row in rows)
     return text.getvalue()
 
 

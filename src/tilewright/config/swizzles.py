@@ -53,10 +53,10 @@ def read_conflicts(target: Target, side: int, dtype: DType, layout: PanelLayout,
     matrix, banks, lane = target.matrix, target.banks, variable("lane", target.lanes)
     assert matrix
     assert banks
-    operand, vector = matrix.operands[side], target.vector_bytes // dtype.bytes
-    if matrix.loads_blocks:
+    if matrix.loads_blocks or not matrix.operands:
         (major, minor), width, across = (lane % BLOCK_SIDE, ZERO), BLOCK_SIDE, BLOCK_SIDE
     else:
+        operand, vector = matrix.operands[side], target.vector_bytes // dtype.bytes
         free, depth = operand.position(ZERO, lane, 0, ZERO)
         major, minor = (free, depth) if minor_axis else (depth, free)
         width, across = min(vector, operand.count(Level.ELEMENT)) if minor_axis else 1, operand.shape[minor_axis]

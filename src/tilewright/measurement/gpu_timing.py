@@ -27,26 +27,39 @@ Replay = Callable[[], None]
 
 
 def time_on_gpu(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[..., Any]]) -> list[float]:
-    copies = _copies(sum(array.nbytes for array in (*inputs, *model.program.constants)))
     if peers:  # all contenders are launched in the same way, as the host's delay before a launch is part of each time
+        copies = _copies(sum(array.nbytes for array in (*inputs, *model.program.constants)))
         return time_functions([model, *peers], [to_torch(array).cuda() for array in inputs], copies)
+    return [timer_on_gpu(_bind(model.program, inputs), inputs, _REPEATS)()]
+
+
+def timer_on_gpu(binding: Binding, inputs: Sequence[Array], repeats: int = 1) -> Callable[[], float]:
+    """A function that times a call anew whenever it is asked."""
+    copies = _copies(sum(array.nbytes for array in (*inputs, *binding.program.constants)))
     with open_device().current():
-        session = Session(open_driver())
-        return [median_seconds([_record_alone(model, inputs, copies, session)], session.stream)[0] / copies]
+        replay = _record_alone(binding, inputs, copies, session := Session(open_driver()))
+
+    def seconds() -> float:
+        with open_device().current():
+            return median_seconds([replay], session.stream, repeats)[0] / copies
+
+    return seconds
 
 
 def _copies(read_bytes: int) -> int:
     return int(min(_MOST_COPIES, max(2, _COLD_BYTES // max(1, read_bytes) + 1)))
 
 
-def _record_alone(model: Model, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
+def _record_alone(binding: Binding, inputs: Sequence[Array], copies: int, session: Session) -> Replay:
     """A graph of one call for each copy of the inputs. As under a caching allocator, the calls share their outputs."""
-    binding, inputs = _bind(model.program, inputs), list(map(arrays.to_host, inputs))
-    executable = GpuExecutable(session.driver, model.program)
+    program, inputs = binding.program, list(map(arrays.to_host, inputs))
+    executable = GpuExecutable(session.driver, program)
     sizes = [array.nbytes for array in inputs]
-    results = [math.prod(shape) * x.dtype.bytes for shape, x in zip(binding.output_shapes, model.outputs, strict=True)]
+    results = [
+        math.prod(shape) * x.dtype.bytes for shape, x in zip(binding.output_shapes, program.outputs, strict=True)
+    ]
     workspace, *addresses = session.reserve([binding.slot_offsets[-1], *results, *sizes * copies])
-    outputs, addresses = addresses[: len(model.outputs)], addresses[len(model.outputs) :]
+    outputs, addresses = addresses[: len(results)], addresses[len(results) :]
     sets = [addresses[copy * len(sizes) :][: len(sizes)] for copy in range(copies)]
     session.upload(sets[0], inputs)
     for others in sets[1:]:

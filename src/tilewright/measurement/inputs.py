@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from tilewright.dtypes import Array, DType
+from tilewright.errors import Error
 from tilewright.indexing.expression import Symbol
-from tilewright.program import Signature
+from tilewright.program import Program, Signature
 from tilewright.runtime import arrays
+from tilewright.runtime.binding import Binding
 
 _LEAST_PERIOD = 250_000
 
@@ -36,6 +38,17 @@ def random_inputs(
             block = generator.integers(0, 2, count)
         inputs.append(_repeated(block.astype(signature.dtype.numpy), arrays.empty(shape, signature.dtype)))
     return inputs
+
+
+def binding_at(program: Program, sizes: Mapping[str, int], others: int = 1) -> Binding:
+    return Binding(program, tuple(sizes.get(symbol.name, others) for symbol in program.sizes))
+
+
+def refuse_misspelt_sizes(programs: Sequence[Program], sizes: Mapping[str, int]) -> None:
+    """A name too many does no harm once every dynamic size has its value."""
+    known = list(dict.fromkeys(symbol.name for program in programs for symbol in program.sizes))
+    if (unknown := [name for name in sizes if name not in known]) and not sizes.keys() >= set(known):
+        raise Error(f"there is no dynamic size {unknown[0]!r}; the sizes are {known}")
 
 
 def _primes(least: int) -> Iterator[int]:

@@ -8,9 +8,8 @@ from typing import Any
 from tilewright import devices
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
+from tilewright.measurement.prediction import Work
 from tilewright.model import Model
-from tilewright.runtime.pool import thread_count
-from tilewright.targets import TARGETS
 
 _CPU_ROUNDS = 5
 _CPU_TURN_SECONDS = 0.15
@@ -43,9 +42,5 @@ def _least_seconds(function: Callable[..., Any], inputs: Sequence[Array]) -> flo
     return min(end - start for start, end in itertools.pairwise(marks))
 
 
-def floor_seconds(model: Model, operations: float, bytes_moved: float, dtype: DType) -> float:
-    """The time that the arithmetic or the memory traffic alone must take, by the nominal rates of the target."""
-    target = TARGETS[model.target]
-    units, matrix = thread_count() if target.is_cpu else target.units, target.matrix_for(dtype)
-    computing = operations / (2 * units * (matrix or target).products_per_cycle)
-    return max(computing, bytes_moved / target.memory_bytes_per_cycle) / target.hertz
+def floor_seconds(model: Model, operations: int, bytes_moved: int, dtype: DType) -> float:
+    return Work(operations, bytes_moved, dtype).floor_seconds(devices.resolve(model.target, model.device)[0])

@@ -1,7 +1,7 @@
 """Checks of results. Each returns the worst error as a share of what is allowed, or raises an Error that names it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,7 +16,7 @@ from tilewright.measurement.reference import Sample, sample_results
 
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _TERMS_PER_TRUNCATION = 8
-_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS = 1e-4, 8
+_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS, _KERNEL_EPSILONS = 1e-4, 8, 4
 
 
 def verify_problem(
@@ -79,6 +79,29 @@ def verify_graph(
         allowed = np.broadcast_to(tolerance * largest, expected.shape)
         shares.append(_compare(name, output, expected, allowed, list(map(np.arange, expected.shape))))
     return max(shares)
+
+
+def verify_alike(found: Array, expected: Array, places: Array, types: Iterable[DType]) -> float:
+    """Two kernels of one dispatch, which sum in different orders and round to `types` on the way."""
+    allowed = np.zeros(expected.shape)
+    if DType.of(expected.dtype).is_float:
+        expected, epsilon = expected.astype(np.float64), max(float(_limits(x).eps) for x in types if x.is_float)
+        magnitudes = np.nan_to_num(np.abs(expected), posinf=0)
+        allowed = max(_LEAST_MODEL_TOLERANCE, _KERNEL_EPSILONS * epsilon) * (magnitudes + magnitudes.mean())
+    return _compare("element", found, expected, allowed, [places])
+
+
+def relative_errors(outputs: Sequence[Array], exact: Sequence[Array]) -> tuple[float, float]:
+    """By the norm and by the largest value, each for the float output that is worst. They are reported, not judged."""
+    errors: list[tuple[Any, ...]] = [(0, 0)]
+    for found, expected in zip(outputs, exact, strict=True):
+        if DType.of(expected.dtype).is_float:
+            is_finite = np.isfinite(found) & np.isfinite(expected)
+            difference, values = (x[is_finite].astype(np.float64) for x in (found, expected))
+            difference -= values
+            if values.any():
+                errors.append(tuple(np.linalg.norm(difference, x) / np.linalg.norm(values, x) for x in (2, np.inf)))
+    return float(max(x for x, _ in errors)), float(max(x for _, x in errors))
 
 
 def _compare(name: str, found: Array, expected: Array, allowed: Array, positions: Sequence[Array]) -> float:

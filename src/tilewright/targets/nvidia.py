@@ -42,6 +42,7 @@ SM_90A = Target(
         largest_step=8,
         corner_bits=(16, 8, 5),
     ),
+    banks=Banks(32, (runs_of(32, 32), runs_of(16, 32), runs_of(8, 32))),
     has_dependent_launch=True,
 )
 
@@ -81,7 +82,7 @@ SM_80 = Target(  # with the sizes of an A100
     device=SM_90A.device,
     matrix=_MMA_SYNC,
     async_copy=AsyncCopy(least_bytes=4),
-    banks=Banks(32, (runs_of(32, 32), runs_of(16, 32), runs_of(8, 32))),
+    banks=SM_90A.banks,
 )
 SM_86 = dataclasses.replace(  # an RTX 3090
     SM_80,

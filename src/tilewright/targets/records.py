@@ -85,7 +85,7 @@ class Target:
     matrix: MatrixInstruction | None = None
     copy_engine: CopyEngine | None = None
     async_copy: AsyncCopy | None = None
-    banks: Banks | None = None  # of staged memory, where the swizzle is ours to choose
+    banks: Banks | None = None  # of staged memory
     lane_registers: int = 255  # the most that one lane of a GPU can name
     has_atomics: bool = True  # without them, scatters run in order
     groups_loads: bool = False  # its assembler waits for a load where it stands, so a block's loads are moved together

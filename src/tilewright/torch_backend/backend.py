@@ -23,8 +23,9 @@ from tilewright.torch_backend.partition import Partition
 from tilewright.torch_backend.region import Parameters
 from tilewright.torch_backend.saving import split_joint_graph
 from tilewright.torch_backend.scalars import writes_to_scalars_kept
+from tilewright.tuning.settings import Tuning
 
-_OPTIONS = "freeze", "strict"
+_OPTIONS = "freeze", "strict", "tune", "tuning_file"
 _NODES_PER_WORKER = 24
 
 
@@ -38,10 +39,14 @@ def compile_module(
     """`mode` chooses among Inductor's settings. It is accepted so that a script need only change its backend."""
     options = options or {}
     if unknown := [name for name in options if name not in _OPTIONS]:
-        return _failing(f"there is no option {unknown[0]!r}; use {' or '.join(_OPTIONS)}")
+        return _failing(f"there is no option {unknown[0]!r}; use {', '.join(_OPTIONS[:-1])} or {_OPTIONS[-1]}")
+    try:
+        tuning = Tuning.of(options.get("tune", False), options.get("tuning_file"))
+    except Error as error:
+        return _failing(str(error))
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
         prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
-    compilers = _Compilers(freeze=bool(options.get("freeze")))
+    compilers = _Compilers(bool(options.get("freeze")), tuning)
     backend = aot_autograd(
         fw_compiler=compilers.forward,
         bw_compiler=lambda graph, _: compilers.compile(graph, Parameters((), ()), is_backward=True),
@@ -66,8 +71,8 @@ def compile_module(
 class _Compilers:
     """What AOTAutograd calls with its graphs. They keep what they learn of them."""
 
-    def __init__(self, freeze: bool) -> None:
-        self._freeze = freeze
+    def __init__(self, freeze: bool, tuning: Tuning) -> None:
+        self._freeze, self._tuning = freeze, tuning
         self.refusals: dict[str, str] = {}
         self.are_written: list[bool] = []  # for each input
 
@@ -87,7 +92,7 @@ class _Compilers:
     def compile(self, graph: GraphModule, parameters: Parameters, is_backward: bool) -> Any:
         partition = Partition(graph, is_backward)
         self.refusals |= partition.refusals
-        function = functools.partial(partition.assemble(parameters).forward)
+        function = functools.partial(partition.assemble(parameters, self._tuning).forward)
         function._boxed_call = True  # type: ignore[attr-defined]
         return function
 

@@ -24,6 +24,7 @@ from tilewright.frontends.torch.seeds import is_seed_draw
 from tilewright.torch_backend.region import Parameters, Region
 from tilewright.torch_backend.release import release_points
 from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_update, is_view
+from tilewright.tuning.settings import Tuning
 
 
 @dataclass
@@ -144,7 +145,7 @@ class Partition:
                 found.update(node.all_input_nodes)
         return found
 
-    def assemble(self, parameters: Parameters) -> GraphModule:
+    def assemble(self, parameters: Parameters, tuning: Tuning) -> GraphModule:
         """A module that calls the regions. It empties the list of arguments, so that each is freed once it is used."""
         graph, output = Graph(), self.module.graph.output_node()
         copies: dict[Node, Node] = {}
@@ -169,7 +170,7 @@ class Partition:
                 for node in stage.nodes:
                     copy(node)
             elif outputs := [node for node in stage.nodes if node in stored or node in self._updates]:
-                region = Region(stage.device, inputs, body, outputs, self._size_sources, parameters)
+                region = Region(stage.device, inputs, body, outputs, self._size_sources, parameters, tuning)
                 frozen, variable = (list(map(copy, nodes)) for nodes in (region.frozen, region.variable))
                 arguments = frozen, variable, tuple(map(size, self._size_sources))
                 results = graph.call_method("__call__", (_attribute(self.module, graph, region), *arguments))

@@ -6,6 +6,7 @@ transposes it back: a channels-last image or a transposed matrix is used where i
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from tilewright.torch_backend.invocation import Interface, Invocation, Port
 from tilewright.torch_backend.placement import placement_for
 from tilewright.torch_backend.support import is_update, translate
 from tilewright.torch_backend.weights import Weights
+from tilewright.tuning.settings import Tuning
 
 _MOST_MODELS, _MOST_INVOCATIONS = 8, 256
 
@@ -49,8 +51,9 @@ class Region:
         outputs: Sequence[Node],
         size_names: Collection[str],
         parameters: Parameters,
+        tuning: Tuning,
     ) -> None:
-        self._body, self._size_names = body, list(size_names)
+        self._body, self._size_names, self._tuning = body, list(size_names), tuning
         self.results = [x for x in outputs if not is_update(x)]
         self._updates = {x: x.args[0] for x in outputs if is_update(x)}
         self.frozen = [x for x in inputs if x in parameters.frozen and example_of(x).device == device]
@@ -96,13 +99,14 @@ class Region:
 
     @collector_paused()
     def _prepare(self, instance: _Instance, arguments: list[torch.Tensor], sizes: dict[str, int]) -> Invocation:
+        self._tuning = dataclasses.replace(self._tuning, points=[sizes])  # those of the call that compiles
         # A size is never negative, but an integer argument may be.
         model = instance.model(tuple(item for item in sizes.items() if item[1] < 0))
         return Invocation(model, instance.weights, self._interface, arguments, sizes)
 
     def _compile(self, constants: Mapping[Node, Array], negative: tuple[tuple[str, int], ...]) -> Model:
         import_graph = functools.partial(self._import, constants, dict(negative))
-        return build_model(import_graph, self._options, self._interface.placement.runner)
+        return build_model(import_graph, self._options, self._interface.placement.runner, self._tuning)
 
     def _import(self, constants: Mapping[Node, Array], negative: Mapping[str, int], fixed: Mapping[str, int]) -> Graph:
         importer = Importer(self._size_names, {**negative, **fixed})

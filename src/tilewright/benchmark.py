@@ -21,7 +21,7 @@ from tilewright.indexing.maps import trip_count
 from tilewright.measurement.inputs import random_inputs
 from tilewright.measurement.peers import Peer, onnxruntime_peers, torch_peers
 from tilewright.measurement.timing import floor_seconds, time_model
-from tilewright.measurement.verification import verify_graph, verify_problem
+from tilewright.measurement.verification import relative_errors, verify_graph, verify_problem
 from tilewright.model import Model
 
 
@@ -35,6 +35,8 @@ class Measurement:
     inputs: str | None = None
     compile_seconds: float | None = None
     error_share: float | None = None  # the worst error, as a share of what is allowed
+    precision_error: float | None = None  # the norm of the difference from float32's results, over their norm
+    worst_precision_error: float | None = None  # the largest difference, over their largest value
     seconds: float | None = None
     teraflops: float | None = None
     floor_seconds: float | None = None
@@ -74,6 +76,10 @@ def _fill(
     content, narrowed_to = sources.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
     peers = _peers(source, content, model, against) if against and not check_only else {}
 
+    if narrowed_to:
+        unrounded = {name: value for name, value in options.items() if name not in ("precision", "dump")}
+        exact, inputs = api.compile(source, **unrounded), random_inputs(model.inputs)
+        result.precision_error, result.worst_precision_error = relative_errors(model(*inputs), exact(*inputs))
     is_line = isinstance(content, Problem)
     inputs = random_inputs(model.inputs, rounded_to=narrowed_to if is_line else None)
     result.inputs = ", ".join(f"{x.name}: {x.dtype}{list(y.shape)}" for x, y in zip(model.inputs, inputs, strict=True))

@@ -1,0 +1,200 @@
+"""Spends a budget of time on the dispatches of compiled programs.
+
+The next few configs always go to the dispatch that has the most time for each config tried so far. Every outcome is
+in the file before the next starts, so a search may stop anywhere, and a later one goes on from there.
+"""
+
+import itertools
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tilewright import devices
+from tilewright.config.alternatives import alternatives
+from tilewright.config.cost import Sizes
+from tilewright.config.keys import key_of
+from tilewright.config.lowering import LoweringConfig, Pair
+from tilewright.config.selection import Origin, Split, select_variants
+from tilewright.dispatch.ir import Call, Dispatch
+from tilewright.errors import Error
+from tilewright.indexing.maps import trip_count
+from tilewright.linking import Linked
+from tilewright.measurement.inputs import binding_at, refuse_misspelt_sizes
+from tilewright.measurement.prediction import predicted_seconds
+from tilewright.measurement.profile import refuse_untimed
+from tilewright.runtime.binding import Binding
+from tilewright.targets import Target
+from tilewright.tuning.contest import OutOfTimeError, contest
+from tilewright.tuning.file import Entry, Measured, read_entries, write_entry
+from tilewright.tuning.settings import Tuning
+from tilewright.tuning.trial import Contender, Trial, can_run_alone
+
+_USUAL_SIZES = 64, 1  # every dynamic size is each of these in turn, unless the caller says otherwise
+_MOST_CONFIGS, _AT_ONCE = 36, 6
+_LEAST_SHARE = 0.002  # of a program's time; dispatches with less are not worth a search
+
+
+@dataclass(eq=False)
+class Job:
+    """One key, at one count of results."""
+
+    call: Call
+    whole: Dispatch
+    target: Target
+    sizes: Sizes
+    seconds: float  # of one call; a prediction at first
+    total_seconds: float  # predicted, of the program that it is in
+    calls: int = 0
+    entry: Entry | None = None
+    problems: list[str] = field(default_factory=list)
+
+    @cached_property
+    def results(self) -> int:
+        return int(trip_count(self.whole.loops).evaluate(self.sizes))
+
+    @property
+    def served(self) -> Pair | None:
+        """With dynamic sizes, a winner serves the counts of results between two powers of two."""
+        least = 1 << self.results.bit_length() - 1
+        return None if trip_count(self.whole.loops).constant else (least, 2 * least - 1)
+
+    @property
+    def measured(self) -> Measured | None:
+        return self.entry.measured if self.entry else None
+
+    @property
+    def winner(self) -> LoweringConfig | None:
+        return self.entry.config if self.entry else None
+
+    @property
+    def tried(self) -> int:
+        return self.measured.tried if self.measured else 0
+
+    @property
+    def urgency(self) -> float:
+        return self.seconds * self.calls / self.total_seconds / (_AT_ONCE + self.tried)
+
+    @cached_property
+    def usual(self) -> LoweringConfig:
+        return next(x.config for x in select_variants(self.whole, self.target, "auto") if x.serves(self.results))
+
+    @cached_property
+    def configs(self) -> list[LoweringConfig]:
+        configs = alternatives(self.whole, self.target, self.sizes, self.usual)
+        if share := self.call.dispatch.split:  # the next sweep adds the shares, so their count is settled
+            configs = (x for x in configs if x.splits == share.extent.offset and not x.head)
+        return list(itertools.islice(configs, _MOST_CONFIGS))
+
+    def __str__(self) -> str:
+        subject = key_of(self.whole) + "".join(f" {symbol.name!r}={size}" for symbol, size in self.sizes.items())
+        if not (x := self.measured):
+            return f"{subject}: not timed"
+        outcome = f" -> {x.microseconds:g} us ({x.gain:.2f}x)" if self.winner else ", unbeaten"
+        return f"{subject}: {x.heuristic_microseconds:g} us{outcome}; {x.tried} of {x.tried + x.untried} configs tried"
+
+
+def refuse_untunable(tuning: Tuning, target: Target, device: str, split: Split) -> None:
+    """Before any time is spent. It also starts the file."""
+    refuse_untimed(device)
+    if problem := devices.hardware_problem(target):
+        raise Error(f"cannot tune {target.name} code here: {problem}")
+    if split != "auto":
+        raise Error(f"tuning chooses the splits itself; leave out split={split!r}")
+    write_entry(tuning.path, None)
+
+
+class Search:
+    def __init__(self, programs: Sequence[Linked], device: str, tuning: Tuning) -> None:
+        self._device, self._tuning, self._started = device, tuning, time.perf_counter()
+        self.jobs = _jobs(programs, tuning)
+
+    def run(self) -> bool:
+        """Whether there are new winners."""
+        winners = [job.winner for job in self.jobs]
+        waiting = [job for job in self.jobs if not job.measured or job.measured.untried]
+        if waiting:
+            self._say(f"{len(waiting)} dispatches to tune, into {str(self._tuning.path)!r}")
+        deadline = self._started + self._tuning.seconds
+        while waiting and time.perf_counter() < deadline:
+            job = max(waiting, key=lambda job: job.urgency)
+            try:
+                entry = self._advance(job, deadline)
+            except OutOfTimeError:
+                break
+            except Error as error:  # such as a fault that random inputs cause
+                self._note(job, f"it cannot run alone: {error}")
+                waiting.remove(job)
+                continue
+            write_entry(self._tuning.path, entry)
+            job.entry = entry
+            self._say(str(job))
+            waiting = [x for x in waiting if not x.measured or x.measured.untried]
+        if waiting:
+            self._say(f"out of time; another run goes on with the {len(waiting)} dispatches that have configs left")
+        return winners != [job.winner for job in self.jobs]
+
+    def _advance(self, job: Job, deadline: float) -> Entry:
+        """Tries the next few configs against the best so far."""
+        trial = Trial(job.call, job.target, self._device, job.sizes, job.seconds)
+        best, batch = job.winner, job.configs[job.tried :][:_AT_ONCE]
+        with ThreadPoolExecutor() as threads:  # they wait for LLVM side by side
+            compiled = {x: threads.submit(trial.contender, x) for x in dict.fromkeys([job.usual, best, *batch]) if x}
+        reference = compiled[job.usual].result()
+        reference.run(trial.inputs())
+        contenders: list[Contender] = [compiled[best or job.usual].result()]
+        for config in batch:
+            if time.perf_counter() > deadline:
+                raise OutOfTimeError
+            try:
+                trial.check(compiled[config].result(), reference)
+                contenders.append(compiled[config].result())
+            except Error as error:
+                self._note(job, f"{config} is left out: {error}")
+        verdict = contest(lambda numbers: trial.timers([contenders[n] for n in numbers]), len(contenders), deadline)
+
+        gain = verdict.gain * (job.measured.gain if job.measured else 1)
+        job.seconds, tried = verdict.seconds, job.tried + len(batch)
+        now, before = (float(f"{1e6 * verdict.seconds * x:.4g}") for x in (1, gain))
+        measured = Measured(job.target.units, now, before, tried, max(0, len(job.configs) - tried))
+        best = contenders[verdict.winner].config if verdict.winner else best
+        return Entry(key_of(job.whole), job.target.name, best, job.served, repr(job.call.name)[1:-1], measured)
+
+    def _note(self, job: Job, problem: str) -> None:
+        job.problems.append(problem)
+        self._say(f"{key_of(job.whole)}: {problem}")
+
+    def _say(self, text: str) -> None:
+        spent = time.perf_counter() - self._started
+        print(f"[{spent:3.0f} of {self._tuning.seconds:g} s] {text}", file=sys.stderr, flush=True)
+
+
+def _jobs(programs: Sequence[Linked], tuning: Tuning) -> list[Job]:
+    jobs: dict[tuple[object, ...], Job] = {}
+    entries = {entry.subject: entry for entry in read_entries(tuning.path)}
+    for bindings in _bindings(programs, tuning.points):
+        timed = [(linked, x, call) for linked, x in bindings for call in linked.calls]
+        predictions = [predicted_seconds(linked, call.dispatch, binding) for linked, binding, call in timed]
+        for (linked, binding, call), seconds in zip(timed, predictions, strict=True):
+            lowerings = [part.lowering for part in linked.running(call.dispatch, binding)]
+            if lowerings and lowerings[0].variant.origin is not Origin.GIVEN and can_run_alone(call.dispatch):
+                job = Job(call, lowerings[0].whole, linked.target, binding.values, seconds, sum(predictions))
+                subject = key_of(job.whole), job.target.name, job.served, job.target.units
+                job.entry = entries.get(subject)
+                jobs.setdefault(subject, job).calls += 1
+    worthwhile = (job for job in jobs.values() if job.seconds * job.calls >= _LEAST_SHARE * job.total_seconds)
+    return sorted(worthwhile, key=lambda job: -job.urgency)
+
+
+def _bindings(
+    programs: Sequence[Linked], points: Sequence[Mapping[str, int]]
+) -> Iterator[list[tuple[Linked, Binding]]]:
+    """For each point, the programs that apply there."""
+    for point, others in [(point, 1) for point in points] or [({}, size) for size in _USUAL_SIZES]:
+        refuse_misspelt_sizes([x.program for x in programs], point)
+        bindings = [(x, binding_at(x.program, point, others)) for x in programs]
+        yield [(linked, binding) for linked, binding in bindings if binding.applies]
+        if not any(linked.program.sizes for linked in programs):
+            return
