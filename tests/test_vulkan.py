@@ -15,6 +15,7 @@ from support import assert_all_close, assert_close, check, code_of, integers, mo
 import tilewright
 from tilewright import devices
 from tilewright.backends.spirv.emitter import SpirvEmitter
+from tilewright.backends.spirv.widening import accesses_of, least_widths, widen_loads
 from tilewright.runtime.vulkan_adapter import open_adapter
 from tilewright.torch_backend.backend import compile_module
 
@@ -239,3 +240,9 @@ def test_a_loop_that_the_driver_cuts_short_is_no_wrong_result():
 def test_auto_takes_vulkan_only_when_asked():
     assert devices.resolve("auto", None)[1] in ("cpu", "cuda")
     assert devices.resolve("auto", "vulkan")[0].name == "vulkan"
+
+
+def test_staged_operands_are_read_in_whole_vectors():
+    for kernel in tilewright.compile("gemm -m 64 -n 64 -k 64 -v 1", **SIMULATED).program.kernels:
+        before, after = (least_widths(accesses_of(x)) for x in (kernel.code, widen_loads(kernel.code)))
+        assert [(before[x], after[x]) for x in kernel.code.staged] == [(1, 4), (1, 4)]

@@ -22,6 +22,7 @@ from tilewright.runtime.vulkan_adapter import Block, Pipeline, open_adapter
 
 _FAULTS = {fault_code(message): message for message in (interface.LOOP_CUT_SHORT, interface.SCATTERED_SUBGROUPS)}
 _LARGEST_SIZE = 2**31 - 1
+_SUBMITTED_TOGETHER = 16  # wgpu cannot replay commands, so the adapter starts on some while the next are recorded
 
 
 class _Dispatch(NamedTuple):
@@ -70,14 +71,15 @@ class VulkanExecutable:
     def launch(self, binding: Binding, tensors: tuple[Block, ...], status: Block) -> None:
         """`tensors` are the inputs and the outputs."""
         dispatches = self._dispatches(binding, tensors, status)
-        commands = self.adapter.device.create_command_encoder()
-        work = commands.begin_compute_pass()
-        for dispatch in dispatches:
-            work.set_pipeline(dispatch.pipeline)
-            work.set_bind_group(0, dispatch.bound)
-            work.dispatch_workgroups(dispatch.workgroups)
-        work.end()
-        self.adapter.device.queue.submit([commands.finish()])
+        for first in range(0, len(dispatches), _SUBMITTED_TOGETHER):
+            commands = self.adapter.device.create_command_encoder()
+            work = commands.begin_compute_pass()
+            for dispatch in dispatches[first : first + _SUBMITTED_TOGETHER]:
+                work.set_pipeline(dispatch.pipeline)
+                work.set_bind_group(0, dispatch.bound)
+                work.dispatch_workgroups(dispatch.workgroups)
+            work.end()
+            self.adapter.device.queue.submit([commands.finish()])
 
     def _bind(self, binding: Binding, tensors: tuple[Block, ...], status: Block) -> list[_Dispatch]:
         if max(binding.sizes, default=0) > _LARGEST_SIZE:

@@ -17,6 +17,7 @@ from functools import cached_property
 from tilewright.backends.spirv.function import Function, Pointer, Term, integer_type
 from tilewright.backends.spirv.memory import Memory
 from tilewright.backends.spirv.numbers import calculate, from_bits, index_operation, to_bits
+from tilewright.backends.spirv.widening import accesses_of, least_widths, widen_loads
 from tilewright.backends.spirv.words import BuiltIn, Op, Scope
 from tilewright.buffers import Buffer, Space
 from tilewright.dtypes import DType
@@ -37,7 +38,7 @@ _ORDERS_WORKGROUP_MEMORY = 0x108  # acquire and release
 
 class SpirvEmitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.kernel, self.target = kernel, target
+        self.kernel, self.target = widen_loads(kernel), target
         self.function = Function(len(LaunchWord) + len(kernel.sizes))
         self.index_type = integer_type(kernel.index_bits // 8, is_signed=True)
         self._symbols: dict[Symbol, Term] = {}
@@ -47,11 +48,7 @@ class SpirvEmitter:
             buffer: interface.FIRST_BUFFER_BINDING + number
             for number, buffer in enumerate(dict.fromkeys([*kernel.parameters, ir.STATUS]))
         }
-        widths = {ir.STATUS: 1}
-        for access in ir.operations(kernel.body):
-            if isinstance(access, ir.Load | ir.Store):
-                width = (access.result if isinstance(access, ir.Load) else access.value).width
-                widths[access.buffer] = min(width, widths.get(access.buffer, width))
+        widths = {**least_widths(accesses_of(self.kernel)), ir.STATUS: 1}
         self._memory = {x: Memory(self.function, x, width, self._bindings.get(x)) for x, width in widths.items()}
 
     def module(self) -> tuple[str, bytes]:
