@@ -46,8 +46,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "round": np.rint,  # ties go to the even neighbour
     "ldexp": np.ldexp,  # the exponent is an integer
     "exp": np.exp,
-    "rough_exp2": np.exp2,  # these two are a GPU's own instructions: within 2 ulps, and zero for subnormal results
+    "rough_exp2": np.exp2,  # these three are a GPU's own instructions: within 2 ulps, and zero for subnormal results
     "rough_reciprocal": np.reciprocal,
+    "rough_reciprocal_root": lambda x: 1 / np.sqrt(x),
     "rough_tanh": np.tanh,  # and this one is right to 11 bits
     "log": np.log,
     "sin": np.sin,

@@ -100,8 +100,8 @@ class AmdEmitter(GpuEmitter):
         return self._call("i32", "ds.bpermute", self.binary("shl", source, 2), word)
 
     def rough(self, name: str, value: Operand) -> Operand:
-        if name != "rough_tanh":
-            return self._call("float", "exp2" if name == "rough_exp2" else "rcp", value)
+        if instruction := {"rough_exp2": "exp2", "rough_reciprocal": "rcp", "rough_reciprocal_root": "rsq"}.get(name):
+            return self._call("float", instruction, value)
         one, minus_two, scale, limit = (
             constant(DType.FLOAT32, literal(x, DType.FLOAT32).bits) for x in (1, -2, 2 * LOG2_E, _TANH_IS_LINEAR)
         )

@@ -16,6 +16,7 @@ _SPACES = {Space.GLOBAL: "global", Space.STAGED: "shared"}
 _ROUGH = {
     "rough_exp2": "call float @llvm.nvvm.ex2.approx.ftz.f32({})",
     "rough_reciprocal": "call float @llvm.nvvm.rcp.approx.ftz.f({})",
+    "rough_reciprocal_root": "call float @llvm.nvvm.rsqrt.approx.ftz.f({})",
     "rough_tanh": 'call float asm "tanh.approx.f32 $0, $1;", "=f,f"({})',
 }
 _OPERAND_TYPES = {DType.BFLOAT16: "bf16", DType.FLOAT16: "f16"}

@@ -259,10 +259,16 @@ class Estimate:
         return start + busiest + epilogue + weights.cluster * (config.cluster > 1)
 
     def trimmed(self, splits: int) -> LoweringConfig:
-        """The config with no more stages than a workgroup has steps, since each takes time to set up."""
-        fills = -(-self.tiles * splits // self.target.units) * -(-self.steps // splits) * self.taps
-        stages = min(self.config.stages, max(2, fills)) if self.is_static else self.config.stages
-        return dataclasses.replace(self.config, stages=stages, splits=splits)
+        """The config with no more stages than a workgroup uses. Each takes time to set up, and room from neighbours."""
+        config, tiles = dataclasses.replace(self.config, splits=splits), -(-self.tiles * splits // self.target.units)
+        if not self.is_static:
+            return config
+        most = {"stages": max(2, tiles * -(-self.steps // splits) * self.taps)}
+        if tiles == 1 and self.target.copy_engine:
+            pieces = max((config.subgroup[1] // x.layout.minor for x in self.schedule.result_pieces if x), default=0)
+            bands = config.subgroup[0] // self.instruction.rows if self.instruction else 0
+            most |= {"store_stages": pieces * bands, "epilogue_stages": 1, "vector_stages": 1}
+        return dataclasses.replace(config, **{name: min(getattr(config, name), count) for name, count in most.items()})
 
     def split_counts(self, share: float = 1) -> list[int]:
         """The counts worth comparing: those that just fill a whole number of waves, or part of one."""

@@ -72,11 +72,21 @@ class _Work:
     def __init__(self, sweep: Sweep, target: Target, sizes: Mapping[Symbol, int], jam: Pair) -> None:
         self.sweep, self.target, self.sizes, self.jam = sweep, target, sizes, jam
         self.vector = self.width, padding = _vector(sweep, target, jam)
+        if self._is_bound_by_latency():
+            self.vector = self.width, padding = _NARROW_VECTOR, _NARROW_VECTOR
         self.length = max(count_at(trip_count(x.loops), sizes) for x in sweep.passes)
         self.rows = self._row_count(*((1, 1) if sweep.vector_axis else (self.width, padding)))
         self.columns = -(-self.length // self.width) if sweep.vector_axis else self.length
         self.element_bytes = max(2, min((x.dtype.bytes for x in _streams(sweep)), default=0))
         self.spare = target.units * _GPU_THREADS_PER_UNIT / self.rows  # threads that each row could keep busy
+
+    def _is_bound_by_latency(self) -> bool:
+        """Norms of a few short rows are over sooner with more lanes and narrower vectors."""
+        sweep, units = self.sweep, self.target.units
+        if self.target.is_cpu or not sweep.reads_rows_again or not sweep.columns or not sweep.vector_axis:
+            return False
+        rows, length = (count_at(trip_count(loops), self.sizes) for loops in (sweep.rows, sweep.columns))
+        return self.width > _NARROW_VECTOR and rows <= units and length <= _NARROW_VECTOR * _GPU_THREADS
 
     def _row_count(self, at_once: int, padding: int) -> int:
         return -(-count_at(Run(self.sweep.rows, padding).extent, self.sizes) // at_once)

@@ -20,10 +20,13 @@ Values = tuple[Value, ...]
 _MOST_READ = 8  # values that one lane reads from other subgroups; more are shared out among lanes, and shuffled
 
 
-def emit_combine(lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None]) -> None:
-    """`place` finds room in staged memory."""
-    for registers in zip(*map(lane.registers, statement.fragments), strict=True):
-        _Combination(lane, statement, registers, subgroups, place).emit()
+def emit_combine(
+    lane: Lane, statement: Combine, subgroups: Index, place: Callable[[Buffer], None], may_be_own: bool
+) -> None:
+    """`place` finds room in staged memory, which with `may_be_own` need not be shared with other statements."""
+    states = list(zip(*map(lane.registers, statement.fragments), strict=True))
+    for registers in states:
+        _Combination(lane, statement, registers, subgroups, place).emit(may_be_own and len(states) == 1)
 
 
 def emit_fold(lane: Lane, fold: Fold) -> None:
@@ -49,7 +52,7 @@ class _Combination:
         self.before: State = self.empty
         self.total = total
 
-    def emit(self) -> None:
+    def emit(self, may_be_own: bool) -> None:
         digits = {digit.level: digit for digit in self.statement.fragments[0].layout.axes[1]}
         registers, running = self.total, [self.total]
         if Level.ELEMENT in digits:
@@ -57,7 +60,7 @@ class _Combination:
         if lanes := digits.get(Level.LANE):
             self._between_lanes(lanes)
         if subgroups := digits.get(Level.SUBGROUP):
-            self._between_subgroups(subgroups, lanes)
+            self._between_subgroups(subgroups, lanes, may_be_own)
         if self.statement.running:
             own = (self.builder.compute("join", parts[0].dtype, *parts) for parts in zip(*running, strict=True))
             values = self._merged([self.before, _held(tuple(own))])
@@ -105,11 +108,14 @@ class _Combination:
             self._take_in([(Bound(self.lane.lane // mask % 2 - 1, ONE), _held(other))])
             self.total = self._merged([_held(self.total), _held(other)])
 
-    def _between_subgroups(self, subgroups: Digit, lanes: Digit | None) -> None:
+    def _between_subgroups(self, subgroups: Digit, lanes: Digit | None, may_be_own: bool) -> None:
         """Every lane publishes its values and reads those of the same lane in the other subgroups, in a fixed order."""
         width, me = max(value.width for value in self.total), self.lane.subgroup
         dtype, at = self.total[0].dtype, variable("at", width)
-        exchange = Buffer(f"exchange_{dtype}", dtype, self.threads * width * len(self.total), Space.STAGED)
+        # Memory that is used only once needs no barrier to free it.
+        is_own = may_be_own and width * len(self.total) == 1 and not self.statement.running
+        name = f"exchange_{self.statement.fragments[0]}" if is_own else f"exchange_{dtype}"
+        exchange = Buffer(name, dtype, self.threads * width * len(self.total), Space.STAGED)
         self.place(exchange)
         point = Point(0, 0, width, {at: element_of(width) % width})
 
@@ -135,7 +141,8 @@ class _Combination:
             shares = [share(ONE * number) for number in range(subgroups.radix)]
             self._take_in([(Bound(ONE * number, rank), x) for number, x in enumerate(shares[:-1])], point)
             self.total = self._merged(shares, point)
-        self.builder.call("workgroup_barrier")
+        if not is_own:
+            self.builder.call("workgroup_barrier")
 
 
 def _held(values: Values) -> State:

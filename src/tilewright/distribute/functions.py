@@ -290,7 +290,11 @@ _EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "sin": _sine,
     "tanh": _tanh,
 }
-_ON_CPUS = _EXPANSIONS | {"rough_exp2": _rough_exp2, "rough_reciprocal": lambda x: 1 / x}
+_ON_CPUS = _EXPANSIONS | {
+    "rough_exp2": _rough_exp2,
+    "rough_reciprocal": lambda x: 1 / x,
+    "rough_reciprocal_root": lambda x: 1 / apply("sqrt", x),
+}
 _WITH_LDEXP = _ON_CPUS | {"exp": functools.partial(_exp, scaled=_scaled_at_once)}
 
 

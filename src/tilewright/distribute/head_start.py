@@ -1,7 +1,8 @@
 """What a GPU kernel does while the one before it is still running.
 
 A buffer is *fixed* if no kernel of the program writes it, as with weights. Copies of fixed buffers go to a subgroup of
-their own that does not wait, and the fixed buffers that lanes will read are fetched into the cache.
+their own that does not wait, and the fixed buffers that lanes will read are fetched into the cache. Everything else
+waits as late as it can.
 """
 
 import dataclasses
@@ -10,20 +11,62 @@ from collections.abc import Collection
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.synchronization import needs_one_lane
+from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load
-from tilewright.indexing.expression import ZERO, as_index, minimum
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, minimum, variable
 from tilewright.indexing.maps import Bound
 from tilewright.runtime.overlap import FETCHING_WORKGROUPS
 from tilewright.targets import Target
 from tilewright.thread.builder import Builder
-from tilewright.thread.ir import AHEAD, AHEAD_SHARE, Address
+from tilewright.thread.ir import AHEAD, AHEAD_SHARE, IS_INDEPENDENT, Address, Let, Value
 from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 from tilewright.tile.roles import divide_producer
 
 _WAVES = 8  # a kernel with more workgroups for each unit hides its latencies anyway
 _GRAIN_BYTES, _LEAST_SHARE_BYTES, _MOST_SHARE_BYTES = 16, 2 << 10, 64 << 10
+
+
+class HeadStart:
+    """Where one role waits for the kernel before, and where it lets the one after start."""
+
+    def __init__(
+        self, builder: Builder, workgroup: Workgroup, role: Role, fixed: Collection[Buffer], target: Target
+    ) -> None:
+        self.builder, self.number, self.has_waited, self.starts_next_on_data = builder, workgroup.number, None, False
+        self.fetches_ahead = target.has_dependent_launch and role is workgroup.roles[0] and needs_one_lane(role)
+        if not target.has_dependent_launch or _may_start_early(role, fixed):
+            return
+        # The launch plan takes two writers of a buffer to be independent, but an update is not.
+        statements = (x for other in workgroup.roles for x in tile.statements(other.body))
+        updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
+        is_free = ZERO if updates else IS_INDEPENDENT
+        if needs_one_lane(role):
+            self.has_waited = builder.move(Value(DType.INT32, mutable=True), builder.index(is_free))
+            return
+        with builder.when(Bound(is_free, ONE)):
+            builder.call("await_dependencies")
+        # On the same unit, the next kernel's weights would hold up this one's first copies.
+        leaves_room = (workgroup.occupancy or 1) > 1 and workgroup.number.extent.is_below(target.units + 1)
+        self.starts_next_on_data = leaves_room and len(workgroup.roles) > 1
+        if not self.starts_next_on_data:
+            builder.call("start_dependents")  # only after the wait, as the next kernel may not wait at all
+
+    def before_copy(self) -> None:
+        if self.has_waited:
+            self.builder.add(Let(flag := variable("has_waited", 2), self.has_waited))
+            with self.builder.when(Bound(flag, ONE)):
+                self.builder.call("await_dependencies")
+            self.builder.move(self.has_waited, self.builder.index(ONE))
+
+    def finish(self) -> None:
+        if self.fetches_ahead:  # the copy engine works in order, so this comes after the kernel's own copies
+            _fetch_ahead(self.builder, self.number)
+
+    def on_data(self) -> None:
+        if self.starts_next_on_data:
+            self.builder.call("start_dependents")
 
 
 def with_early_copies(workgroup: Workgroup, fixed: Collection[Buffer]) -> Workgroup:
@@ -41,7 +84,7 @@ def lane_loads(role: Role) -> list[Load]:
     return [load for load in loads if buffer_of(load).space is Space.GLOBAL]
 
 
-def may_start_early(role: Role, fixed: Collection[Buffer]) -> bool:
+def _may_start_early(role: Role, fixed: Collection[Buffer]) -> bool:
     """Whether it is a producer that reads only fixed buffers."""
     statements = list(tile.statements(role.body))
     read = [
@@ -55,7 +98,7 @@ def may_start_early(role: Role, fixed: Collection[Buffer]) -> bool:
 
 
 def prefetch(builder: Builder, workgroup: Workgroup, buffers: Collection[Buffer], target: Target) -> None:
-    """One lane of each workgroup must run this. The first few share each buffer, and last what the launch names."""
+    """One lane of each workgroup must run this. The first few share each buffer."""
     number = workgroup.number
     is_small = number.extent.constant and number.extent.constant <= _WAVES * target.units
     for buffer in buffers if is_small else ():
@@ -66,5 +109,11 @@ def prefetch(builder: Builder, workgroup: Workgroup, buffers: Collection[Buffer]
             with builder.when(Bound(first, as_index(grains))):
                 start = Address(buffer, first * (_GRAIN_BYTES // buffer.dtype.bytes))
                 builder.call("prefetch", start, minimum(grains - first, share) * _GRAIN_BYTES)
+    if not needs_one_lane(workgroup.roles[0]):
+        _fetch_ahead(builder, number)
+
+
+def _fetch_ahead(builder: Builder, number: Index) -> None:
+    """The weights of a later launch, which this one's arguments name."""
     with builder.when(Bound(ZERO, AHEAD_SHARE), Bound(number, as_index(FETCHING_WORKGROUPS))):
         builder.call("prefetch", Address(AHEAD, number * AHEAD_SHARE), AHEAD_SHARE)

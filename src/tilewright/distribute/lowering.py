@@ -12,7 +12,7 @@ from tilewright.config.staged import STAGING_ALIGNMENT
 from tilewright.dispatch.ir import buffer_of
 from tilewright.distribute.combining import emit_combine, emit_fold
 from tilewright.distribute.functions import expand_functions
-from tilewright.distribute.head_start import lane_loads, may_start_early, prefetch, with_early_copies
+from tilewright.distribute.head_start import HeadStart, lane_loads, prefetch, with_early_copies
 from tilewright.distribute.lane_matrix import emit_lane_mma
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
@@ -31,6 +31,7 @@ from tilewright.tile import ir as tile
 from tilewright.tile.ir import Role, Workgroup
 
 _LOADS_AHEAD = 24
+_SPARE_BYTES = 2 << 10  # of staged memory; so little costs no occupancy
 NARROW_INDEX_LIMIT = 2**31 - 2**24  # leaves room for the overhang of a last tile
 
 
@@ -85,6 +86,7 @@ class _Distributor:
         self.in_one_lane: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.products = Products(self.lane)
         self.ring: tile.Ring | None = None
+        self.loops = 0  # around the current statement
 
     def _place(self, buffer: Buffer) -> None:
         if buffer not in self.placement and buffer.size is not ZERO:
@@ -94,8 +96,6 @@ class _Distributor:
     def kernel(self) -> Kernel:
         builder, workgroup = self.builder, self.workgroup
         statements = [statement for role in workgroup.roles for statement in tile.statements(role.body)]
-        # The launch plan takes two writers of a buffer to be independent, but an update is not.
-        self.updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
         if self.target.has_dependent_launch:
             # Everything before the wait overlaps the kernel before this one.
             copies = (x.box if isinstance(x, tile.StagedStore) else x for x in statements)
@@ -163,12 +163,10 @@ class _Distributor:
         in_one_lane = functools.partial(builder.in_one_lane, Bound(member, ONE))
         is_one_lane = bool(self.target.copy_engine) and needs_one_lane(role)
         self.in_one_lane = contextlib.nullcontext if is_one_lane else in_one_lane
-        if self.target.has_dependent_launch and not may_start_early(role, self.fixed):
-            with builder.when(Bound(ZERO if self.updates else thread.IS_INDEPENDENT, ONE)):
-                builder.call("await_dependencies")
-            builder.call("start_dependents")  # only now, as the next kernel may not wait at all
+        self.head_start = HeadStart(builder, self.workgroup, role, self.fixed, self.target)
         with in_one_lane() if is_one_lane else contextlib.nullcontext():
             self._block(role.body)
+            self.head_start.finish()
         self.products.await_all()
         if any(isinstance(statement, tile.StagedStore) and statement.box for statement in tile.statements(role.body)):
             with builder.in_one_lane():  # staged memory must outlive the copies that read it
@@ -194,9 +192,11 @@ class _Distributor:
                 case tile.Fill():
                     self.ring = statement.ring
                     with self.synchronizer.fill(statement, self.in_one_lane):
+                        self.head_start.before_copy()
                         self._block(statement.body)
                 case tile.Drain():
                     with self.synchronizer.drain(statement, self.products):
+                        self.head_start.on_data()
                         self._block(statement.body, statement.runs_on)
                 case tile.When():
                     with self.builder.when(*statement.bounds):
@@ -206,7 +206,8 @@ class _Distributor:
                 case tile.Assign():
                     self._assign(statement, shared)
                 case tile.Combine():
-                    emit_combine(self.lane, statement, self.subgroup.extent, self._place)
+                    may_be_own = not self.loops and self.staged_bytes < _SPARE_BYTES
+                    emit_combine(self.lane, statement, self.subgroup.extent, self._place, may_be_own)
                     shared.forget(*statement.fragments, *statement.running)
                 case tile.Mma() if self.target.matrix and self.target.matrix.operands:
                     emit_lane_mma(self.lane, statement)
@@ -234,7 +235,9 @@ class _Distributor:
 
     def _loop(self, loop: tile.Loop) -> None:
         with self.builder.loop(loop.variable, loop.start, loop.stop, loop.step, loop.unroll):
+            self.loops += 1
             self._block(loop.body)
+            self.loops -= 1
             self.products.await_all()
         products = (statement for statement in tile.statements(loop.body) if isinstance(statement, tile.Mma))
         self.synchronizer.end_loop(loop, [value for mma in products for value in self.lane.registers(mma.accumulator)])

@@ -2,7 +2,8 @@
 
 Each slot has two barriers. The producer waits for `empty`, writes, and completes `full`; consumers wait for `full`,
 read, and arrive at `empty`. Both sides count the slots that they have passed, and the parity of the lap tells a
-barrier's current phase from its last. Arrival counts come from the roles, so they cannot disagree with the code.
+barrier's current phase from its last. Arrival counts come from the roles, so they cannot disagree with the code. A ring
+that goes round only once has no use for `empty`.
 
 With a single subgroup, program order is all the synchronisation that a ring needs. Several in one role work in
 lockstep: each drain starts with a barrier, after which its slot is full and the one drained before it is free.
@@ -38,6 +39,17 @@ def _has_lane_stores(block: tile.Block) -> bool:
     return any(isinstance(statement, tile.Store) for statement in tile.statements(block))
 
 
+def _most_drains(block: tile.Block, ring: Ring) -> float:
+    total = 0.0
+    for statement in block:
+        count = _most_drains(statement.body, ring) if isinstance(statement, tile.Nested) else 0
+        if count and isinstance(statement, tile.Loop):
+            extent, step = statement.variable.extent.constant, statement.step.constant
+            count *= -(-extent // step) if extent and step else math.inf
+        total += count + (isinstance(statement, tile.Drain) and statement.ring == ring)
+    return total
+
+
 def needs_one_lane(role: Role) -> bool:
     """Whether the role only starts bulk copies."""
     return bool(_find(role, tile.Fill)) and not _has_lane_stores(role.body)
@@ -56,6 +68,7 @@ class Synchronizer:
         rings = list(self.fills) if len(workgroup.roles) > 1 else []
         self.first_barrier = {ring: sum(2 * earlier.slots for earlier in rings[:n]) for n, ring in enumerate(rings)}
         self.barriers = Buffer("barriers", DType.UINT64, as_index(sum(2 * ring.slots for ring in rings)), Space.STAGED)
+        self.refilled = {ring for ring in rings if _most_drains(self.drainers[ring].body, ring) > ring.slots}
         self.counts: dict[Ring, Value] = {}
         self.unreleased: dict[Ring, Value] = {}
 
@@ -79,13 +92,11 @@ class Synchronizer:
                     bool(_bulk_loads(fill)) + _has_lane_stores(fill.body) * role.subgroups * self.lanes
                     for role, fill in self.fills[ring]
                 )
+                readers = self.drainers[ring].subgroups * self._sharers(ring)
                 for slot in map(as_index, range(ring.slots)):
                     self.builder.call("barrier_init", self.full(ring, slot), count=writers)
-                    self.builder.call(
-                        "barrier_init",
-                        self._empty(ring, slot),
-                        count=self.drainers[ring].subgroups * self._sharers(ring),
-                    )
+                    if ring in self.refilled:
+                        self.builder.call("barrier_init", self._empty(ring, slot), count=readers)
             self.builder.call("barrier_init_fence")
         if self.workgroup.cluster > 1:
             self.builder.call("cluster_barrier", order="relaxed")  # the fence has released all that there is
@@ -103,10 +114,11 @@ class Synchronizer:
 
     def _advance(self, ring: Ring) -> Index:
         """Bind the ring's next slot, and return the parity of the lap that it is on."""
-        count = variable(f"{ring.name}_count", 2 * ring.slots)
+        count = variable(f"{ring.name}_count", ring.slots * (2 if ring in self.refilled else 1))
         self.builder.add(thread.Let(count, self.counts[ring]))
         self.builder.add(thread.Let(ring.slot, count % ring.slots))
-        self.builder.move(self.counts[ring], self.builder.index((count + 1) % count.extent))
+        following = (count + 1) % count.extent if ring in self.refilled else count + 1
+        self.builder.move(self.counts[ring], self.builder.index(following))
         return count // ring.slots
 
     @contextlib.contextmanager
@@ -115,9 +127,10 @@ class Synchronizer:
         if ring not in self.first_barrier:
             yield
             return
-        # A new barrier counts as having completed the phase before its first, so the first lap does not wait.
-        parity = 1 - self._advance(ring)
-        self.builder.call("barrier_wait", self._empty(ring, ring.slot), parity)
+        parity = self._advance(ring)
+        if ring in self.refilled:
+            # A new barrier counts as having completed the phase before its first, so the first lap does not wait.
+            self.builder.call("barrier_wait", self._empty(ring, ring.slot), 1 - parity)
         if loads := _bulk_loads(fill):
             sizes = (_box_bytes(load) * (self.workgroup.cluster if load.multicast else 1) for load in loads)
             with in_one_lane():
@@ -138,8 +151,10 @@ class Synchronizer:
         self.builder.call("barrier_wait", self.full(ring, ring.slot), parity)
         yield
         if drain.runs_on:
-            # This step's products run on while the last step's slot is handed back.
             self.builder.call("mma_commit")
+        if ring not in self.refilled:
+            return
+        if drain.runs_on:  # this step's products run on while the last step's slot is handed back
             self.builder.call("mma_wait", pending=1)
             self._release_previous(ring, ring.slot)
         else:
@@ -153,7 +168,8 @@ class Synchronizer:
         for drain in loop.body:
             if isinstance(drain, tile.Drain) and drain.runs_on:
                 self.builder.call("mma_wait", results=accumulators, pending=0)
-                self._release_previous(drain.ring, as_index(drain.ring.slots))
+                if drain.ring in self.refilled:
+                    self._release_previous(drain.ring, as_index(drain.ring.slots))
 
     def _release_previous(self, ring: Ring, current: Index) -> None:
         """One past the last slot stands for none."""

@@ -50,6 +50,12 @@ def _plus_one(node: Scalar, operation: str) -> Scalar | None:
     return None
 
 
+def _is_never_subnormal(node: Scalar) -> bool:
+    """Such as a variance plus its epsilon."""
+    is_sum = isinstance(node, Apply) and node.operation == "add"
+    return is_sum and any(isinstance(x, Literal) and abs(x.value) > 2.0**-70 for x in node.children)
+
+
 def _special_functions(node: Scalar) -> Scalar:
     match node:
         case Apply("cast", DType.BFLOAT16, (Apply("tanh", DType.FLOAT32, (argument,)),)):
@@ -58,6 +64,8 @@ def _special_functions(node: Scalar) -> Scalar:
             return apply("fma", factor, erf, factor)
         case Apply("divide", DType.FLOAT32, (dividend, divisor)) if _plus_one(divisor, "exp"):
             return dividend * apply("rough_reciprocal", divisor)
+        case Apply("divide", DType.FLOAT32, (dividend, Apply("sqrt", _, (square,)))) if _is_never_subnormal(square):
+            return dividend * apply("rough_reciprocal_root", square)
     if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "erf")):
         return _erf(x) + 1
     if node.dtype is DType.FLOAT32 and (x := _plus_one(node, "tanh")):

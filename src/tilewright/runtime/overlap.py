@@ -6,9 +6,8 @@ from tilewright.program import Launch
 from tilewright.runtime.binding import Binding
 
 FETCHING_WORKGROUPS = 128  # the first of a launch share what it fetches
-_GRAIN_BYTES, _LEAST_BYTES, _MOST_SHARE_BYTES = 16, 64 << 10, 128 << 10
+_GRAIN_BYTES, _LEAST_BYTES, _MOST_SHARE_BYTES = 16, 64 << 10, 256 << 10
 _LIGHT_BYTES = 8 << 20  # a launch that moves more keeps the memory busy by itself
-_REACH = 2  # launches
 
 
 class Overlap(NamedTuple):
@@ -24,13 +23,25 @@ def plan_overlap(binding: Binding) -> list[Overlap]:
     sizes = [{position: binding(size) for position, size in launch.streamed} for launch in launches]
     for number, own in enumerate(sizes):
         size, weights = max(((size, x) for x, size in own.items() if x not in written), default=(0, 0))
-        for earlier in reversed(range(max(0, number - _REACH), number) if _LEAST_BYTES <= size <= _LIGHT_BYTES else []):
+        for earlier in _fetchers(launches, number) if _LEAST_BYTES <= size <= _LIGHT_BYTES else []:
             if plan[earlier].fetched is None and sum(sizes[earlier].values()) <= _LIGHT_BYTES:
                 workgroups = min(binding(launches[earlier].kernel.workgroup_count), FETCHING_WORKGROUPS)
                 share = min(size // workgroups, _MOST_SHARE_BYTES) // _GRAIN_BYTES * _GRAIN_BYTES
                 plan[earlier] = plan[earlier]._replace(fetched=weights, share_bytes=share)
                 break
     return plan
+
+
+def _fetchers(launches: list[Launch], number: int) -> list[int]:
+    """The launches that might fetch this one's weights, best first.
+
+    A kernel with a copy engine starts on its weights a launch early. It is also the better fetcher, as it fetches once
+    its own copies are under way, where another would hold up its neighbours'.
+    """
+    if not launches[number].kernel.tensor_maps:
+        return [n for n in (number - 1, number - 2) if n >= 0]
+    early = sorted(range(number - 2, max(number - 5, -1), -1), key=lambda n: not launches[n].kernel.tensor_maps)
+    return early + [number - 1] * (number > 0)
 
 
 def _independent(launches: list[Launch]) -> list[bool]:

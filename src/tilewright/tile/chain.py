@@ -346,6 +346,8 @@ class _Generator:
             known |= {
                 x: peak if x.combiner == "maximum" else self.total for x in self.chain.reductions if x not in known
             }
+            inverse = apply("rough_reciprocal", self.total)  # the total includes the peak's own 1, or else is 0
+            known |= {1 / x: inverse for x, value in known.items() if value is self.total}
             statements.append(Combine((self.total,), "add"))
         slots = self.config.store_stages * schedule.consumer_subgroups
         for result, piece in zip(schedule.dispatch.results, schedule.result_pieces, strict=True):

@@ -149,6 +149,7 @@ _OPERATIONS: dict[str, Callable[..., Term]] = {
     "round": lambda x: x.glsl(Glsl.ROUND_EVEN),
     "rough_exp2": lambda x: x.glsl(Glsl.EXP2),
     "rough_reciprocal": lambda x: x.like(1) / x,
+    "rough_reciprocal_root": lambda x: x.like(1) / _sqrt(x),
     "rough_tanh": _rough_tanh,
     "equal": lambda x, y: _ordered(x, y, x.equals(y)),
     "less": lambda x, y: _ordered(x, y, x < y),
