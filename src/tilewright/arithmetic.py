@@ -38,6 +38,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "fma": _fused_multiply_add,
     "maximum": np.maximum,  # NaN wins
     "minimum": np.minimum,
+    "rough_maximum": np.fmax,  # a CPU's own instruction, with which NaN may lose
     "negate": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,

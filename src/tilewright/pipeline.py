@@ -10,6 +10,7 @@ from tilewright.config.bundling import bundle_sweeps
 from tilewright.config.chain import ChainSchedule
 from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.cpu_chain import CpuChainSchedule
 from tilewright.config.masks import realign_masks
 from tilewright.config.neighbours import share_units
 from tilewright.config.overrides import Overrides, overridden
@@ -42,6 +43,7 @@ from tilewright.targets import Target
 from tilewright.thread.grouping import group_loads
 from tilewright.tile.chain import tile_chain
 from tilewright.tile.contraction import tile_contraction
+from tilewright.tile.cpu_chain import tile_cpu_chain
 from tilewright.tile.ir import Workgroup
 from tilewright.tile.sweep import tile_bundle, tile_sweep
 from tilewright.trace import CALLS, GRAPH, TEXT, THREAD, TILE, Trace
@@ -50,6 +52,7 @@ _GENERATORS: dict[type, Callable[[Any], Workgroup]] = {
     BundleSchedule: tile_bundle,
     ChainSchedule: tile_chain,
     ContractionSchedule: tile_contraction,
+    CpuChainSchedule: tile_cpu_chain,
     SweepSchedule: tile_sweep,
 }
 
@@ -71,7 +74,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     graph = trace("folded", GRAPH, separate_outputs(fold_constants(graph)))
     graph = trace("fused", GRAPH, fuse(graph, target))
     if options.operand_type:
-        graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type))
+        graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type, target))
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
     outputs = set(graph.outputs.values())
     calls = trace("stacked", CALLS, sweep_vector_products(stack_contractions(calls, outputs, target), target))

@@ -7,6 +7,7 @@ from tilewright.dtypes import DType
 from tilewright.indexing.expression import ONE, Index, maximum, minimum
 from tilewright.indexing.layout import element_of
 from tilewright.indexing.maps import Bound, Bounds
+from tilewright.targets.records import DotInstruction
 from tilewright.thread import ir
 
 _WIDEST_LOAD_BYTES = 512
@@ -157,6 +158,33 @@ class CpuEmitter(Emitter):
             with self.when(condition):
                 self.lines.append(line)
 
+    def target_intrinsic(self, intrinsic: ir.Intrinsic) -> None:
+        results, values = intrinsic.results, list(map(self.read, ir.values_read(intrinsic)))
+        match intrinsic.name, intrinsic.operands:
+            case "prefetch_line", (ir.Address(buffer, offset),):  # for reading, into the second level
+                self.lines.append(f"call void @llvm.prefetch({self.address(buffer, offset)}, i32 0, i32 2, i32 1)")
+            case "as_words", _:
+                self.write(results[0], self.convert("bitcast", values[0], "i32", results[0].width))
+            case "interleave", _:
+                width = results[0].width
+                for result, first in zip(results, (0, width // 2), strict=True):
+                    picks = sequence("i32", [first + n // 2 + n % 2 * width for n in range(width)])
+                    shuffle = f"shufflevector {values[0]}, {values[1]}, {picks}"
+                    self.write(result, self.emit(values[0].element, shuffle, width))
+            case "dot", _:
+                self.write(results[0], self._dot(intrinsic.attributes["instruction"], self.read(results[0]), values))
+            case _:
+                super().target_intrinsic(intrinsic)
+
+    def _dot(self, instruction: DotInstruction, sums: Operand, words: list[Operand]) -> Operand:
+        dtype = instruction.operand_types[0]
+        element, width = "bfloat" if dtype.is_float else "i8", self.target.vector_bytes // dtype.bytes
+        words = words[::-1] if instruction.is_swapped else words
+        left, right = (self.convert("bitcast", self.splat(word, sums.width), element, width) for word in words)
+        return self.emit(
+            sums.element, f"call {sums.type} @llvm.{instruction.intrinsic}({sums}, {left}, {right})", sums.width
+        )
+
     def arithmetic(self, name: str, dtype: DType, operands: list[Operand]) -> Operand:
         if name in ("maximum", "minimum") and dtype.is_float:
             # LLVM's own also orders the two zeros, which costs x86 several more instructions.
@@ -165,6 +193,8 @@ class CpuEmitter(Emitter):
                 self.binary("fcmp ogt" if name == "maximum" else "fcmp olt", left, right), left, right
             )
             return self.select(self.binary("fcmp uno", left, left), left, extremum)
+        if name == "rough_maximum":
+            return self.select(self.binary("fcmp ogt", *operands), *operands)
         return super().arithmetic(name, dtype, operands)
 
     def round_to_bfloat16(self, value: Operand) -> Operand:

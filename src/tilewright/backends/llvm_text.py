@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.indexing.expression import ZERO, Binary, Index, Symbol, product, total
@@ -30,7 +30,7 @@ def vector_type(element: str, width: int) -> str:
     return element if width == 1 else f"<{width} x {element}>"
 
 
-def sequence(element: str, values: range) -> Operand:
+def sequence(element: str, values: Sequence[int]) -> Operand:
     return Operand(element, f"<{', '.join(f'{element} {value}' for value in values)}>", len(values))
 
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright.config.contraction import ContractionSchedule, smallest_stride, staging_limit
+from tilewright.config.contraction import ContractionSchedule, staging_limit
 from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig, Pair
-from tilewright.config.staged import LINE_BYTES
+from tilewright.config.staged import LINE_BYTES, smallest_stride
 from tilewright.dispatch.ir import Contraction, Dispatch
 from tilewright.dispatch.packing import register_tile
 from tilewright.dispatch.splitting import peel_borders, split_reduction
@@ -80,7 +80,7 @@ def _useful(tiles: list[int], run: Run) -> list[int]:
 
 def _cpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringConfig]:
     rows, columns = register_tile(target, trip_count(contraction.columns))
-    heights = _useful([rows * count for count in (2, 4, 8, 12, 16, 24, 32)], Run(contraction.rows))
+    heights = _useful([rows * count for count in (2, 4, 6, 9, 12, 17, 24, 33)], Run(contraction.rows))
     widths = _useful([columns * count for count in (1, 2, 4, 8)], Run(contraction.columns))
     steps = _useful([64, 128, 192, 256, 384, 512], Run(contraction.depth))
     for height, width, step in itertools.product(heights, widths, steps):

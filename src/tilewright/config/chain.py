@@ -15,7 +15,6 @@ from tilewright.config.contraction import (
     FMA_LANES,
     FMA_UNROLL,
     PRODUCER_SUBGROUPS,
-    smallest_stride,
     staging_limit,
 )
 from tilewright.config.lowering import LoweringConfig, Pair
@@ -24,6 +23,7 @@ from tilewright.config.staged import (
     LINE_BYTES,
     STAGING_ALIGNMENT,
     Staged,
+    smallest_stride,
     stage_like_results,
     stage_matrix,
     stage_result_piece,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from tilewright.config.chain import ChainSchedule, tiled_rows, width_of
 from tilewright.config.contraction import staging_limit
+from tilewright.config.cpu_chain import cpu_chain_candidates, cpu_tile_cycles
 from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch
 from tilewright.indexing.expression import Symbol
@@ -40,7 +41,7 @@ def chain_cycles(
     dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None, keys: int | None = None
 ) -> dict[LoweringConfig, float]:
     options = {}
-    for schedule in _candidates(dispatch, target):
+    for schedule in (cpu_chain_candidates if target.is_cpu else _candidates)(dispatch, target):
         for count in [splits] if splits else _split_counts(schedule, sizes, keys):
             config = dataclasses.replace(schedule.config, splits=count)
             config = dataclasses.replace(config, store_stages=0) if count > 1 else config
@@ -94,6 +95,12 @@ def estimate_chain(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits:
     if schedule.weights.diagonals and splits == 1:
         masked_steps = (height + stride - math.gcd(height, stride)) / stride
         steps = min(steps, (steps + masked_steps) / 2)
+    if (target := schedule.target).is_cpu:
+        rows = count_at(schedule.rows.extent, sizes)
+        tile = cpu_tile_cycles(
+            schedule, rows / -(-rows // height), steps * count_at(trip_count(chain.keys[:-1]), sizes)
+        )
+        return tile * math.ceil(tiles * splits / target.units) + target.launch_cycles * (splits > 1)
     depth = sum(map(schedule.depth_of, chain.products)) + len(chain.sums) * config.workgroup[1]
     matrix = config.subgroup[0] * stride * depth / (schedule.matrix or schedule.target).products_per_cycle
     if not schedule.matrix:  # small tiles load more for each product, and four subgroups run side by side

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.config.lowering import LoweringConfig, Pair
+from tilewright.config.panels import stage_for_broadcasts, stage_in_panels
 from tilewright.config.staged import (
     STAGING_ALIGNMENT,
     Staged,
+    smallest_stride,
     stage_across_depth,
     stage_along_depth,
     stage_by_lanes,
@@ -20,30 +21,21 @@ from tilewright.config.staged import (
     stage_vector,
 )
 from tilewright.config.swizzles import best_shuffle, shuffled
-from tilewright.dispatch.ir import Contraction, Dispatch, buffer_of
+from tilewright.dispatch.ir import Contraction, Dispatch
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
-from tilewright.indexing.expression import ONE, ceil_divide, variable
-from tilewright.indexing.layout import Layout, PanelLayout
-from tilewright.indexing.loops import Loops, Run
+from tilewright.graph.words import in_words, word_loop
+from tilewright.indexing.layout import Layout
+from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import trip_count
 from tilewright.targets import MatrixInstruction, Target
+from tilewright.targets.records import DotInstruction
 
 PRODUCER_SUBGROUPS = 4
 FMA_LANES = 4, 8
 FMA_UNROLL = 8  # one period of the swizzle, so that the addresses within it are constant
 BARRIER_BYTES = 1024
-_PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
-
-
-@functools.lru_cache(maxsize=256)
-def smallest_stride(value: Scalar, loops: Loops) -> float:
-    """How far apart neighbouring iterations of the innermost loop read."""
-    strides = (
-        load.map.indices[0].stride(loops[-1]) for load in scalar.loads(value) if loops and loops[-1] in load.symbols
-    )
-    return min((abs(stride.offset) for stride in strides if stride and stride.constant is not None), default=math.inf)
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,12 @@ class ContractionSchedule:
         """Rows, columns and depth."""
         contraction, padding, patch = self.contraction, self.config.padding, self.config.patch
         rows, columns = Run(contraction.rows, padding[0]), Run(contraction.columns, padding[1])
+        if self.dot:
+            return (
+                rows,
+                columns,
+                Run((*contraction.depth[:-1], word_loop(contraction.depth[-1], contraction.left.dtype))),
+            )
         # Taking all taps of a block of channels in a row finds the image in cache.
         depth = Run(contraction.depth, padding[2], blocked=padding[2] > 1 and not contraction.sums_over_pixels)
         if patch and contraction.sums_over_pixels:
@@ -79,6 +77,11 @@ class ContractionSchedule:
     @property
     def matrix(self) -> MatrixInstruction | None:
         return self.target.matrix_for(self.contraction.left.dtype)
+
+    @cached_property
+    def dot(self) -> DotInstruction | None:
+        """With one, the depth is counted in words."""
+        return self.target.dot_for(self.contraction.left.dtype, self.contraction.right.dtype)
 
     @cached_property
     def accumulator(self) -> Layout:
@@ -108,12 +111,12 @@ class ContractionSchedule:
 
     def _operand(self, axis: int, value: Scalar) -> Staged:
         runs, tile = (self.runs[axis], self.runs[2]), (self.config.workgroup[axis], self.config.reduction)
-        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
         if self.target.is_cpu:
-            value = scalar.cast(value, DType.FLOAT32)
+            value = in_words(value, self.contraction.depth[-1]) if self.dot else scalar.cast(value, DType.FLOAT32)
             if axis == 1:
-                return Staged(value, runs, 0, PanelLayout(tile[1], tile[0], self.config.subgroup[1]), None)
-            return Staged(value, runs, minor, PanelLayout(tile[1 - minor], tile[minor], tile[minor]), None)
+                return stage_in_panels(value, runs, tile, 0, self.config.subgroup[1])
+            return stage_for_broadcasts(value, runs, tile)
+        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
         if self.target.works_in_lockstep:
             return self._shuffled(axis, stage_by_lanes(value, runs, tile, minor))
         engine, shares = self.target.copy_engine, self.config.cluster if axis == 1 else 1
@@ -169,28 +172,12 @@ class ContractionSchedule:
     def staging_bytes(self) -> int:
         config = self.config
         if self.target.is_cpu:
-            packed = sum(operand.bytes for operand in self.operands if not self.is_read_in_place(operand))
-            return packed + math.prod(config.workgroup) * DType.FLOAT32.bytes
+            return self.stage_bytes + math.prod(config.workgroup) * DType.FLOAT32.bytes
         operands = self.stage_bytes * config.stages + self.operands[0].bytes * config.halo_stages
         results = self.store_stage_bytes * config.store_stages
         epilogue = sum(tile.bytes for tile in self.epilogue_tiles) * config.epilogue_stages
         epilogue += sum(vector.bytes for vector in self.epilogue_vectors) * config.vector_stages
         return operands + epilogue + results + (0 if self.target.works_in_lockstep else BARRIER_BYTES)
-
-    def is_read_in_place(self, operand: Staged) -> bool:
-        """A CPU reads an operand where it lies if the register tile's accesses would be contiguous and unmasked."""
-        load = scalar.without_casts(operand.value)
-        if not self.target.is_cpu or not isinstance(load, Load) or load.lookups or load.map.bounds:
-            return False
-        free, depth = operand.runs
-        if operand is self.operands[0]:
-            return len(depth.loops) == 1 and load.map.indices[0].stride(depth.loops[0]) is ONE
-        within, step = variable("within", self.config.subgroup[1]), variable("step", depth.extent)
-        column = variable("panel", ceil_divide(free.extent, within.extent)) * within.extent + within
-        offset = load.map.indices[0].substitute(free.values(column) | depth.values(step))
-        stride = offset.stride(step)
-        is_dense = stride is not None and (stride * load.dtype.bytes).is_below(_PAGE_BYTES)
-        return is_dense and offset.stride(within) is ONE and offset.is_within(buffer_of(load).size)
 
     def is_read_singly(self, operand: Staged) -> bool:
         """A register of the matrix instruction runs along the depth, and only a load of blocks can turn a tile."""

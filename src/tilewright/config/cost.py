@@ -68,6 +68,9 @@ WEIGHTS = Weights()
 # In lockstep, in cycles. These are estimates, and no fit.
 _LATENCY, _BARRIER, _ASYNCHRONOUS_ACCESS, _ACCESS, _MASK = 800, 150, 2, 4, 1
 
+# On a CPU: what parking the sums adds to a step's depth, the share of a prefetched panel's time that shows, and cycles.
+_PARKING, _UNHIDDEN, _CPU_TILE = 4, 0.1, 200
+
 
 def _busiest(sharpness: float, *cycles: float) -> float:
     return math.pow(sum(math.pow(value, sharpness) for value in cycles), 1 / sharpness)
@@ -164,8 +167,8 @@ class Estimate:
         target, tiles, steps = self.target, math.ceil(self.tiles * share) * splits, -(-self.steps // splits)
         partial_bytes = 4 * self.results * share * splits if self.schedule.dispatch.split else 0
         moving = self.traffic * share / target.memory_bytes_per_cycle
-        if target.is_cpu:  # threads steal work, so the last one finishes only part of a tile late
-            computing = self._cpu_tile(steps) * max(-(-tiles // target.units), tiles / target.units + 0.25)
+        if target.is_cpu:
+            computing = self._cpu_tiles(tiles, steps)
             combining = partial_bytes and target.launch_cycles + partial_bytes / target.memory_bytes_per_cycle
             return _busiest(4, computing, moving / 4) + combining
         combining = (
@@ -178,15 +181,19 @@ class Estimate:
         total = self._gpu_tiles(tiles, steps * self.taps, moving * weights.memory, weights)
         return total * (1 + 3 * self.border_share) + combining * (1 + self.borders) + weights.start * self.borders
 
-    def _cpu_tile(self, steps: int) -> float:
-        config, target = self.config, self.target
+    def _cpu_tiles(self, tiles: int, steps: int) -> float:
+        config, target, (left, right) = self.config, self.target, self.schedule.operands
         rows, depth = self.rows / self.row_tiles, self.depth / self.steps
         columns = -(-self.columns // config.subgroup[1]) * config.subgroup[1] / self.column_tiles
-        step = rows * columns * (depth + 8) / target.products_per_cycle
-        for operand, count in zip(self.schedule.operands, (rows, columns), strict=True):
-            exposed = 0.3 if self.schedule.is_read_in_place(operand) else 1  # packing cannot hide behind arithmetic
-            step += exposed * count * depth * 4 / target.cache_bytes_per_cycle
-        return steps * step + 200
+        fetching = depth * 4 / target.cache_bytes_per_cycle  # one row or column
+        step = rows * columns * (depth + _PARKING) / target.products_per_cycle
+        # Packing cannot hide behind arithmetic, as prefetches do.
+        step += fetching * ((0 if left.is_in_place else rows) + columns * (_UNHIDDEN if right.is_in_place else 1))
+        if rows * depth * steps * 4 > target.staging_bytes:  # the next tile no longer finds the rows in cache
+            step += fetching * rows * _UNHIDDEN
+        # Threads steal work, so the last one finishes only part of a tile late. Nothing prefetches their first panels.
+        turns = max(-(-tiles // target.units), tiles / target.units + 0.25 * (target.units > 1))
+        return turns * (steps * step + _CPU_TILE) + 2 * fetching * config.subgroup[1]
 
     def _lockstep_tiles(self, tiles: int, steps: int) -> float:
         schedule, config, target, matrix = self.schedule, self.config, self.target, self.schedule.matrix

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tilewright.config.chain import ChainSchedule
 from tilewright.config.contraction import ContractionSchedule
+from tilewright.config.cpu_chain import CpuChainSchedule
 from tilewright.config.legality import contraction_problem
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.selection import select_for_share, select_variants
@@ -66,7 +67,9 @@ def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Sche
     if dispatch.contraction:
         problem = contraction_problem(schedule := ContractionSchedule(dispatch, target, config))
     elif dispatch.chain:
-        problem = (schedule := ChainSchedule(dispatch, target, config)).problem()
+        problem = (
+            schedule := (CpuChainSchedule if target.is_cpu else ChainSchedule)(dispatch, target, config)
+        ).problem()
     else:
         problem = (
             schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam, config.jam_height), target, config)

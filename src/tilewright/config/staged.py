@@ -17,7 +17,7 @@ from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ONE, Index, ceil_divide, round_up, variable
 from tilewright.indexing.layout import PanelLayout, Swizzle, element_of
-from tilewright.indexing.loops import Run
+from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bound, Bounds, IndexMap, open_bounds
 from tilewright.targets import CopyEngine, Target
 
@@ -43,6 +43,7 @@ class Staged:
     layout: PanelLayout
     copy: BulkCopy | None  # None if lanes must copy it
     needs_zeros: bool = False  # past the end of the minor run
+    is_in_place: bool = False  # a CPU reads it where it lies, and stages nothing
 
     @property
     def halo(self) -> Halo | None:
@@ -92,7 +93,18 @@ class Staged:
 
     @property
     def bytes(self) -> int:
+        if self.is_in_place:
+            return 0
         return -(-self.layout.size * self.value.dtype.bytes // STAGING_ALIGNMENT) * STAGING_ALIGNMENT
+
+
+@functools.lru_cache(maxsize=256)
+def smallest_stride(value: Scalar, loops: Loops) -> float:
+    """How far apart neighbouring iterations of the innermost loop read."""
+    strides = (
+        load.map.indices[0].stride(loops[-1]) for load in scalar.loads(value) if loops and loops[-1] in load.symbols
+    )
+    return min((abs(stride.offset) for stride in strides if stride and stride.constant is not None), default=math.inf)
 
 
 def _rounded_up(bounds: Bounds, grain: int) -> Bounds:

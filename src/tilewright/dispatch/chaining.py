@@ -19,7 +19,7 @@ from tilewright.dispatch.chain import MOST_PRODUCTS, WIDEST, products_in
 from tilewright.dispatch.ir import windows_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.ir import Graph, Structured, Tensor, compute, new_loops, tensor_of
+from tilewright.graph.ir import Constant, Graph, Structured, Tensor, compute, new_loops, tensor_of
 from tilewright.graph.ops.elementwise import is_nan
 from tilewright.graph.ops.views import with_axis
 from tilewright.graph.scalar import Apply, Contract, Literal, Load, Reduce, Scalar, select
@@ -35,9 +35,9 @@ _LONGEST_MIDDLE = 24  # ops between the two contractions
 
 def chain_contractions(graph: Graph, target: Target, operand_type: DType | None) -> Graph:
     """`operand_type` is what float32 operands may be narrowed to."""
-    if not target.copy_engine:
+    if target.works_in_lockstep:
         return graph
-    operands = _Operands(target, operand_type)
+    operands = _Operands(target, None if target.is_cpu else operand_type)
     links: dict[Tensor, _Link] = {
         op: link for op in graph.tensors() if isinstance(op, Structured) and (link := _link(op, operands))
     }
@@ -172,6 +172,10 @@ def _pays(link: _Link, products: list[Contract], value: Scalar, columns: Index, 
     if not 0 < len(products) <= MOST_PRODUCTS or len(types) > 1:
         return False
     keys, ends = trip_count(link.keys), (columns, *(product.loops[0].extent for product in products))
+    if operands.target.is_cpu and link.softmaxes:
+        return True
+    if operands.target.is_cpu and any(isinstance(load.source, Constant) for load in scalar.loads(value, *products)):
+        return False  # only a contraction of its own has them packed
     if not operands.target.matrix_for(*types):
         return not any(keys.is_below(end * _HUGE_MIDDLE) for end in ends)
     return bool(link.softmaxes) or not any(map(keys.is_below, ends))

@@ -1,14 +1,17 @@
 """`precision="bf16"`: contractions take bfloat16 operands. All arithmetic and every sum stay in float32."""
 
+from tilewright.dispatch.chain import products_in
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.ir import Constant, Graph, Structured, Tensor
 from tilewright.graph.scalar import Contract, Load, Scalar
+from tilewright.targets import Target
 
 
-def narrow_contractions(graph: Graph, dtype: DType) -> Graph:
+def narrow_contractions(graph: Graph, dtype: DType, target: Target) -> Graph:
     """Runs on a fused graph, so only tensors that are stored get rounded."""
     ops = [tensor for tensor in graph.tensors() if isinstance(tensor, Structured)]
+    ops = [op for op in ops if not (target.is_cpu and products_in(op.body))]  # a CPU's chains work in float32
     contractions = {op: [node for node in scalar.reductions(op.body) if isinstance(node, Contract)] for op in ops}
     operands = {
         side.source
@@ -27,7 +30,7 @@ def narrow_contractions(graph: Graph, dtype: DType) -> Graph:
         return node
 
     def narrow_op(op: Structured) -> Tensor:
-        body = scalar.rewrite(op.body, narrow_node)
+        body = op.body if target.is_cpu and products_in(op.body) else scalar.rewrite(op.body, narrow_node)
         if (
             op.dtype is DType.FLOAT32
             and op.axes in is_operand

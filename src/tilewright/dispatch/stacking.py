@@ -27,8 +27,9 @@ _Place = tuple[Tensor, Index, Index]  # the stack, its size, and where a member 
 
 def stack_contractions(calls: list[Call], kept: Collection[Tensor], target: Target) -> list[Call]:
     """Tensors in `kept` must have memory of their own."""
-    if not target.copy_engine:
+    if target.works_in_lockstep:
         return calls
+    alignment = target.copy_engine.alignment_bytes if target.copy_engine else 1
     writers = Counter(call.arguments[result.buffer] for call in calls for result in call.dispatch.results)
     families: dict[object, list[Call]] = defaultdict(list)
     versions: Counter[Tensor] = Counter()  # a tensor that is updated in place is another one afterwards
@@ -38,7 +39,7 @@ def stack_contractions(calls: list[Call], kept: Collection[Tensor], target: Targ
         if not (contraction := dispatch.contraction) or contraction.has_windows:
             continue
         own = [x for x, tensor in call.arguments.items() if x in written or isinstance(tensor, Constant)]
-        is_aligned = all(x.size.alignment * x.dtype.bytes % target.copy_engine.alignment_bytes == 0 for x in own)
+        is_aligned = all(x.size.alignment * x.dtype.bytes % alignment == 0 for x in own)
         is_free = all(writers[call.arguments[x]] == 1 and call.arguments[x] not in kept for x in written)
         sides = [{buffer_of(load) in own for load in scalar.loads(x)} for x in (contraction.left, contraction.right)]
         if is_aligned and is_free and sides == [{False}, {True}]:

@@ -16,6 +16,7 @@ from tilewright.distribute.head_start import HeadStart, lane_loads, prefetch, wi
 from tilewright.distribute.lane_matrix import emit_lane_mma
 from tilewright.distribute.matrix import emit_mma
 from tilewright.distribute.products import Products
+from tilewright.distribute.registers import emit_dot, emit_transpose
 from tilewright.distribute.stores import emit_copy, emit_staged_store, emit_stores
 from tilewright.distribute.synchronization import Lockstep, Synchronizer, needs_one_lane
 from tilewright.distribute.vectors import Evaluator, Lane, early_loads
@@ -215,6 +216,12 @@ class _Distributor:
                     emit_mma(self.lane, statement, self.placement)
                     if not runs_on:
                         self.products.commit(statement)
+                case tile.Dot():
+                    emit_dot(self.lane, statement)
+                case tile.Transpose():
+                    emit_transpose(self.lane, statement)
+                case tile.Prefetch():
+                    self.builder.call("prefetch_line", Address(statement.buffer, statement.offset))
                 case tile.Store():
                     stores.append(statement)
                     if not (_is_global_store(statement) and _is_global_store(following, statement.layout)):
@@ -234,6 +241,8 @@ class _Distributor:
                     emit_staged_store(self.lane, statement)
 
     def _loop(self, loop: tile.Loop) -> None:
+        if isinstance(loop, tile.SubgroupLoop):
+            self.lane = Lane(self.builder, self.target, loop.variable, ZERO)
         with self.builder.loop(loop.variable, loop.start, loop.stop, loop.step, loop.unroll):
             self.loops += 1
             self._block(loop.body)

@@ -18,6 +18,7 @@ from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.folds import Search
 from tilewright.graph.scalar import Scalar
+from tilewright.graph.words import Word
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.layout import Layout, Level, element_of
 from tilewright.indexing.maps import Bound, Bounds, open_bounds, symbols_of
@@ -147,6 +148,8 @@ class Evaluator:
                 return self._joined([x for at in self.looked_up(node.lookups, point) for x in self._load(node, at)])
             case Search():
                 return self._joined([self._search(node, piece) for piece in point.pieces(1)])
+            case Word():
+                return self._word(node, point)
             case Held():
                 return node.value
             case RowFragment():
@@ -154,6 +157,18 @@ class Evaluator:
             case Fragment():
                 return self.builder.extract(self.lane.registers(node)[point.register], point.start, point.width)
         raise AssertionError(node)
+
+    def _word(self, node: Word, point: Point) -> Value:
+        """Elements that lie side by side are read as one longer vector."""
+        count, width = node.position.extent.offset, point.width_of(*(point.values.get(x, x) for x in node.symbols))
+        element = element_of(width * count)
+        values = {x: at.substitute({element_of(point.width): element // count}) for x, at in point.values.items()}
+        longer = Point(point.register, 0, width * count, values | {node.position: element % count})
+        offsets = [load.map.indices[0].substitute(longer.values) for load in scalar.loads(node)]
+        if not offsets or any(offset.stride(element) is not ONE for offset in offsets):
+            return self(node.spelled_out(), point)
+        self.builder.call("as_words", self(node.operand, longer), results=[result := Value(node.dtype, width)])
+        return result
 
     def _test(self, bounds: Bounds, point: Point) -> Value:
         bounds = _placed(bounds, point)
@@ -260,8 +275,8 @@ class Evaluator:
 
 
 def early_loads(nodes: Sequence[Scalar]) -> list[scalar.Load]:
-    """Those from global memory, less the ones within a search."""
-    searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search)}
+    """Those from global memory, less the ones within a search or a word."""
+    searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search | Word)}
     return [x for x in scalar.loads(*nodes) if buffer_of(x).space is Space.GLOBAL and searched.isdisjoint(x.symbols)]
 
 

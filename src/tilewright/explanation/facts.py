@@ -160,7 +160,7 @@ def _kernel(
         shared_memory_bytes=kernel.staged_bytes,
         registers=registers,
         register_limit=register_limit,
-        tiles=[_tile(name, staged, schedule, target) for name, staged in _staged(schedule).items()],
+        tiles=[_tile(name, staged, target) for name, staged in _staged(schedule).items()],
         bank_conflicts=conflicts,
         measured_seconds=seconds,
         part=part,
@@ -177,10 +177,9 @@ def _staged(schedule: Schedule) -> dict[str, Staged]:
     return {}
 
 
-def _tile(name: str, staged: Staged, schedule: Schedule, target: Target) -> TileFacts:
+def _tile(name: str, staged: Staged, target: Target) -> TileFacts:
     if target.is_cpu:
-        is_in_place = isinstance(schedule, ContractionSchedule) and schedule.is_read_in_place(staged)
-        copy = "read in place" if is_in_place else "packed"
+        copy = "read in place" if staged.is_in_place else "packed"
     elif staged.copy:
         copy = "halo tile" if staged.halo else "im2col TMA" if staged.copy.tensor_map.corners else "tiled TMA"
     else:

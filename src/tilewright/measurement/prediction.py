@@ -10,6 +10,7 @@ from tilewright.dispatch.ir import Bundle, Dispatch, buffer_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Apply, Contract, Reduction
+from tilewright.graph.words import elements_in_word
 from tilewright.indexing.maps import trip_count
 from tilewright.linking import Linked
 from tilewright.runtime.binding import Binding
@@ -27,7 +28,9 @@ class Work(NamedTuple):
 
 
 def peak_operations(target: Target, dtype: DType) -> float:
-    return 2 * target.units * (target.matrix_for(dtype) or target).products_per_cycle * target.hertz
+    has_dot = any(target.dot_for(dtype, other) for other in DType)  # it takes a word in the time of a float
+    products = (target.matrix_for(dtype) or target).products_per_cycle * (elements_in_word(dtype) if has_dot else 1)
+    return 2 * target.units * products * target.hertz
 
 
 def peak_bytes(target: Target) -> float:

@@ -16,6 +16,7 @@ from tilewright.simulator import hopper, lane_matrices
 from tilewright.simulator.cluster import Barrier, Waits
 from tilewright.simulator.memory import SimulationError
 from tilewright.simulator.subgroup import Subgroup
+from tilewright.targets.records import DotInstruction
 from tilewright.thread.ir import Address, Intrinsic, Value
 
 # They change speed or register allocation. Kernels run one after another here, so dependent launch is among them.
@@ -24,6 +25,7 @@ _WITHOUT_EFFECT = {
     "set_registers",
     "start_dependents",
     "await_dependencies",
+    "prefetch_line",
     "prefetch_map",
     "barrier_init_fence",
 }
@@ -115,6 +117,26 @@ class Intrinsics:
     def prefetch(self, start: Address, count: Index) -> None:
         elements = self.subgroup.uniform(count) // start.buffer.dtype.bytes
         self.subgroup.buffers[start.buffer].read(self.subgroup.uniform(start.offset) + np.arange(elements))
+
+    def _whole(self, value: Value, width: int) -> Array:
+        return np.ascontiguousarray(self.subgroup.full(self.subgroup.read(value), width))
+
+    def as_words(self, value: Value, results: tuple[Value]) -> None:
+        self.subgroup.write(results[0], self._whole(value, value.width).view(np.uint32))
+
+    def interleave(self, *values: Value, results: tuple[Value, Value]) -> None:
+        mixed = np.stack([self._whole(value, results[0].width) for value in values], -1).reshape(2, 1, -1)
+        for result, half in zip(results, mixed, strict=True):
+            self.subgroup.write(result, half)
+
+    def dot(self, *words: Value, results: tuple[Value], instruction: DotInstruction) -> None:
+        (sums,) = results
+        left, right = (
+            self._whole(word, sums.width).view(dtype.numpy).astype(sums.dtype.numpy).reshape(1, sums.width, -1)
+            for word, dtype in zip(words, instruction.operand_types, strict=True)
+        )
+        with np.errstate(all="ignore"):
+            self.subgroup.write(sums, self.subgroup.read(sums) + (left * right).sum(-1))
 
     def async_fence(self) -> None:
         self.memory.fence(self.clock)

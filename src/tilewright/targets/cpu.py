@@ -1,6 +1,16 @@
 """CPUs, by their vector instructions."""
 
-from tilewright.targets.records import Target
+from tilewright.dtypes import DType
+from tilewright.targets.records import DotInstruction, Target
+
+_HALVES, _BYTES = (DType.BFLOAT16, DType.BFLOAT16), (DType.UINT8, DType.INT8)
+_DOTS = {
+    "cpu-avx512": (
+        DotInstruction("x86.avx512bf16.dpbf16ps.512", "avx512bf16", _HALVES),
+        DotInstruction("x86.avx512.vpdpbusd.512", "avx512vnni", _BYTES),
+    ),
+    "cpu-avx2": (DotInstruction("x86.avx512.vpdpbusd.256", "avxvnni", _BYTES),),
+}
 
 
 def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: int, masks: bool) -> Target:
@@ -21,6 +31,7 @@ def _cpu(name: str, triple: str, processor: str, vector_bytes: int, registers: i
         hertz=3.5e9,
         has_masked_vectors=masks,
         has_ldexp=vector_bytes == 64,
+        dots=_DOTS.get(name, ()),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.dtypes import DType
 from tilewright.indexing.banks import Banks
@@ -40,6 +40,16 @@ class MatrixInstruction:
         )
         columns = (Digit(Level.SUBGROUP, teams[1], self.subgroups), Digit(Level.REGISTER, steps, per_step))
         return Layout(((*rows, *self.row_digits), (*columns, *self.column_digits)))
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    """Of a CPU. Each 32-bit lane adds the products of the narrow elements in its word of each operand."""
+
+    intrinsic: str  # LLVM's name
+    feature: str  # that a CPU needs for it
+    operand_types: tuple[DType, DType]
+    is_swapped: bool = False  # it takes the right operand first
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,7 @@ class Target:
     has_masked_vectors: bool = False
     has_ldexp: bool = False  # one instruction multiplies a vector by powers of two
     matrix: MatrixInstruction | None = None
+    dots: tuple[DotInstruction, ...] = ()
     copy_engine: CopyEngine | None = None
     async_copy: AsyncCopy | None = None
     banks: Banks | None = None  # of staged memory
@@ -106,3 +117,8 @@ class Target:
 
     def matrix_for(self, dtype: DType) -> MatrixInstruction | None:
         return self.matrix if self.matrix and dtype in self.matrix.operand_types else None
+
+    def dot_for(self, left: DType, right: DType) -> DotInstruction | None:
+        present = [dot for dot in self.dots if f"+{dot.feature}" in self.features.split(",")]
+        swapped = (replace(dot, operand_types=dot.operand_types[::-1], is_swapped=True) for dot in present)
+        return next((dot for dot in (*present, *swapped) if dot.operand_types == (left, right)), None)

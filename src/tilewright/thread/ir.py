@@ -168,6 +168,10 @@ INTRINSICS = {
     "mma_from_registers": "Value Value Value Value Index",
     "mma_commit": "",
     "mma_wait": "",
+    "prefetch_line": "Address",
+    "as_words": "Value",  # the same bits, in elements of 32
+    "interleave": "Value Value",  # their elements alternately, in two results
+    "dot": "Value Value",  # of words
 }
 
 Operation: TypeAlias = Constant | IndexOf | Test | Compute | Extract | Load | Store | Let | For | If | Intrinsic

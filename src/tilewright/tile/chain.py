@@ -72,10 +72,12 @@ _COARSE_EXPONENT = 2.0**23  # from here on, a float32 has no fraction
 
 
 def tile_chain(schedule: ChainSchedule) -> Workgroup:
-    return _Generator(schedule).workgroup()
+    return ChainGenerator(schedule).workgroup()
 
 
-class _Generator:
+class ChainGenerator:
+    greatest = "maximum"  # the operation that finds the peak
+
     def __init__(self, schedule: ChainSchedule) -> None:
         self.schedule, self.config, self.chain = schedule, schedule.config, schedule.chain
         self.weights, self.staged = schedule.weights, list[Buffer]()
@@ -89,7 +91,10 @@ class _Generator:
         self.narrow = self.middle.without_columns()
         self.products = {x: Fragment(f"product{n}", x.dtype, self.middle) for n, x in enumerate(self.chain.products)}
         self.sums = {x: Fragment(f"sum{n}", x.dtype, self.wide) for n, x in enumerate(self.chain.sums)}
-        self.narrowed = {x: Fragment(f"weights{n}", x.right.dtype, self.middle) for n, x in enumerate(self.chain.sums)}
+        self.narrowed = {
+            x: Fragment(f"weights{n}", schedule.passing[x].value.dtype, self.middle)
+            for n, x in enumerate(self.chain.sums)
+        }
         self.peak, self.total, self.shrink = (
             RowFragment(x, DType.FLOAT32, self.narrow) for x in ("peak", "total", "shrink")
         )
@@ -134,7 +139,7 @@ class _Generator:
         stages = *self.staying.values(), *self.passing.values(), *self.masks.values()
         self.staged += (*dict.fromkeys(stage.buffer for stage in stages), *self.vectors.values())
         self.exchange = Buffer("weights", DType.FLOAT32, as_index(schedule.exchange.size), Space.STAGED)
-        self.staged += [] if schedule.matrix else [self.exchange]
+        self.staged += [] if schedule.matrix or target.is_cpu else [self.exchange]
 
     def workgroup(self) -> Workgroup:
         schedule, split = self.schedule, self.schedule.dispatch.split
@@ -144,16 +149,19 @@ class _Generator:
             row_tile = Let(self.row_tile, place + (1 - half) * (count - 1 - place * 2))
             body = (Loop(half, minimum(count - place * 2, 2), (row_tile, *body)),)
         loops = [*schedule.outer_loops, place, *([split] if split else [])]
-        number = grid.workgroup_number(loops, schedule.target.units * self.config.occupancy)
-        roles: tuple[Role, ...] = producer_and_consumers(
-            grid.over_tiles(loops, number, body), schedule.consumer_subgroups, schedule.registers
-        )
-        if not schedule.has_lane_copies:
-            roles = *divide_producer(roles[0], "vectors", _FOR_VECTORS, lambda x: isinstance(x, Store)), roles[1]
+        limit = schedule.target.units * self.config.occupancy
+        number = grid.workgroup_number(loops, schedule.target.most_workgroups if schedule.target.is_cpu else limit)
+        roles = self._roles(grid.over_tiles(loops, number, body))
         extents = schedule.rows.extent, schedule.keys.extent
         return Workgroup(
             schedule.dispatch.parameters, number, roles, tuple(self.staged), 1, self.config.occupancy, extents
         )
+
+    def _roles(self, body: Block) -> tuple[Role, ...]:
+        producer, consumers = producer_and_consumers(body, self.schedule.consumer_subgroups, self.schedule.registers)
+        if self.schedule.has_lane_copies:
+            return producer, consumers
+        return *divide_producer(producer, "vectors", _FOR_VECTORS, lambda x: isinstance(x, Store)), consumers
 
     def _tile(self) -> Block:
         start: list[Statement] = [
@@ -227,7 +235,8 @@ class _Generator:
     def _placed(self, value: Scalar, layout: Layout, known: dict[Scalar, Scalar] | None = None) -> Scalar:
         row, column = layout.coordinates
         position = self.row_tile * self.height + row, self.step * self.stride + column
-        return Placement((self.schedule.rows, self.schedule.keys), position, known or {})(value)
+        runs = self.schedule.rows, self.schedule.keys
+        return Placement(runs, position, known or {}, not self.schedule.target.is_cpu)(value)
 
     def _element(self, value: Scalar, more: dict[Scalar, Scalar]) -> Scalar:
         at = self.vector_ring.slot % self.config.stages * self.stride + self.middle.coordinates[1]
@@ -256,19 +265,18 @@ class _Generator:
         loading = tuple(Assign(fragment, self._placed(x, self.middle)) for x, fragment in self.preloaded.items())
         if not self.vectors and not self.masks:
             return loading + body
-        lanes, subgroups = (
-            self.schedule.target.lanes,
-            PRODUCER_SUBGROUPS if self.schedule.has_lane_copies else _FOR_VECTORS,
-        )
-        layout = Layout.blocked(
-            (1, round_up(self.stride, subgroups * lanes).offset), (1, subgroups), (1, lanes), (1, 1)
-        )
+        layout = self._vector_layout()
         at = layout.coordinates[1]
         offset = self.vector_ring.slot % self.config.stages * self.stride + at
         bounds = open_bounds([Bound(at, as_index(self.stride))])
         stores = (Store(layout, buffer, offset, bounds, self._placed(x, layout)) for x, buffer in self.vectors.items())
         copies = (copy for stage in self.masks.values() for copy in stage.fill())
         return *loading, Fill(self.vector_ring, (*copies, *stores)), Drain(self.vector_ring, body)
+
+    def _vector_layout(self) -> Layout:
+        lanes = self.schedule.target.lanes
+        subgroups = PRODUCER_SUBGROUPS if self.schedule.has_lane_copies else _FOR_VECTORS
+        return Layout.blocked((1, round_up(self.stride, subgroups * lanes).offset), (1, subgroups), (1, lanes), (1, 1))
 
     def _weigh(self) -> Block:
         """The first product becomes the costly part of the weights, in place."""
@@ -300,7 +308,7 @@ class _Generator:
             Assign(scores, self._element(score, {})),
             Assign(before, self.peak),
             *self._masked(scores, -math.inf),
-            Fold(self.peak, "maximum", scores),
+            Fold(self.peak, self.greatest, scores),
             Combine((self.peak,), "maximum"),
             Assign(self.shrink, apply("rough_exp2", (before - peak) * rate)),
             Assign(scores, apply("rough_exp2", exponent)),
@@ -314,28 +322,32 @@ class _Generator:
     def _narrow(self, node: Contract) -> Block:
         score, fragment = self.weights.score, self.narrowed[node]
         staged = {Relative(score) if score else self.weights.first_stage: self.products[self.chain.products[0]]}
-        narrowing = Assign(fragment, self._element(self.weights.of_sums[node], dict(staged)))
+        narrowing = Assign(
+            fragment, scalar.cast(self._element(self.weights.of_sums[node], dict(staged)), fragment.dtype)
+        )
         return (narrowing,) if score else (narrowing, *self._masked(fragment, 0))
 
     def _add(self, node: Contract) -> Block:
-        stage, sums, weights = self.passing[node], self.sums[node], self.narrowed[node]
-        if self.schedule.matrix:
-            adding: Block = (Mma(sums, weights, stage.view((self.stride, self.width)).transposed(), self.stride),)
-        else:
-            offset = self.schedule.exchange.offset
-            adding = (
-                Publish(Store(self.middle, self.exchange, offset(*self.middle.coordinates), (), weights)),
-                multiply_add(
-                    sums,
-                    lambda row, key: read(self.exchange, offset(row, key)),
-                    lambda column, key: stage.read(key, column),
-                    as_index(self.stride),
-                    FMA_UNROLL,
-                ),
-            )
-        if stage in map(self.passing.get, self.products):
+        adding = self._weighted_values(node)
+        if self.passing[node] in map(self.passing.get, self.products):
             return adding
         return Fill(self.value_ring, self.fills[self.value_ring]), Drain(self.value_ring, adding)
+
+    def _weighted_values(self, node: Contract) -> Block:
+        stage, sums, weights = self.passing[node], self.sums[node], self.narrowed[node]
+        if self.schedule.matrix:
+            return (Mma(sums, weights, stage.view((self.stride, self.width)).transposed(), self.stride),)
+        offset = self.schedule.exchange.offset
+        return (
+            Publish(Store(self.middle, self.exchange, offset(*self.middle.coordinates), (), weights)),
+            multiply_add(
+                sums,
+                lambda row, key: read(self.exchange, offset(row, key)),
+                lambda column, key: stage.read(key, column),
+                as_index(self.stride),
+                FMA_UNROLL,
+            ),
+        )
 
     def _epilogue(self) -> Block:
         schedule = self.schedule
@@ -354,6 +366,7 @@ class _Generator:
             is_wide = not self.sums.keys().isdisjoint(scalar.reductions(result.value))
             layout, columns = (self.wide, schedule.columns) if is_wide else (self.narrow, Run(()))
             row, column = layout.coordinates
-            placement = Placement((schedule.rows, columns), (self.row_tile * self.height + row, column), known)
+            position = self.row_tile * self.height + row, column
+            placement = Placement((schedule.rows, columns), position, known, not schedule.target.is_cpu)
             statements.append(placement.store(layout, result, piece, slots, self.staged))
         return tuple(statements)

@@ -16,17 +16,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import FMA_UNROLL, ContractionSchedule
+from tilewright.config.panels import panel_stride, plain_access
 from tilewright.config.registers import plan_registers
-from tilewright.dispatch.ir import read
+from tilewright.dispatch.ir import buffer_of, read
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index, ceil_divide, variable
-from tilewright.indexing.layout import Layout, Level
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, ceil_divide, maximum, minimum, variable
+from tilewright.indexing.layout import Layout, Level, PanelLayout
 from tilewright.indexing.maps import Bound
 from tilewright.tile import grid
 from tilewright.tile.epilogue import Placement
@@ -41,13 +41,13 @@ from tilewright.tile.ir import (
     Mma,
     Ring,
     Role,
-    Statement,
-    Store,
+    When,
     Workgroup,
 )
 from tilewright.tile.multiply_add import multiply_add
 from tilewright.tile.roles import producer_and_consumers
 from tilewright.tile.staging import Stage
+from tilewright.tile.turns import Ahead, Turns
 
 _ZERO = scalar.literal(0, DType.FLOAT32)
 
@@ -66,12 +66,16 @@ class _Generator:
             "row_tile", ceil_divide(self.rows.extent, height * self.config.cluster) * self.config.cluster
         )
         self.column_tile = variable("column_tile", ceil_divide(self.columns.extent, width))
-        self.step = variable("step", ceil_divide(self.depth.extent, self.config.reduction * schedule.taps_per_halo))
+        steps = ceil_divide(self.depth.extent, self.config.reduction * schedule.taps_per_halo)
+        split = schedule.dispatch.split
+        # A CPU takes one step of no depth where there is nothing to sum.
+        may_overrun = self.target.is_cpu and not (split.extent if split else ONE).is_below(steps + 1)
+        self.step = variable("step", steps + may_overrun)
         self.tap = variable("tap", schedule.taps_per_halo)
         self.corner = self.row_tile * height, self.column_tile * width
-        self.first_step, self.last_step = grid.share_of(self.step.extent, schedule.dispatch.split)
+        self.first_step, self.last_step = grid.share_of(steps, split)
 
-        split, row_groups = schedule.dispatch.split, self.row_tile.extent // self.config.cluster
+        row_groups = self.row_tile.extent // self.config.cluster
         self.place = variable("place", row_groups * self.column_tile.extent)
         self.tile_loops = [*([split] if split else []), *schedule.contraction.batch, self.place]
         limit = self.target.units * self.config.occupancy if self.target.copy_engine else self.target.most_workgroups
@@ -85,6 +89,8 @@ class _Generator:
     def workgroup(self) -> Workgroup:
         cluster = self.config.cluster
         row_group, column_tile = grid.in_bands(self.place, self.row_tile.extent // cluster, self.column_tile.extent)
+        if self.target.is_cpu:  # a thread keeps its rows in cache, and goes through the weights in their order
+            row_group, column_tile = self.place // self.column_tile.extent, self.place % self.column_tile.extent
         body: Block = (
             Let(self.row_tile, row_group * cluster + self.number % cluster),
             Let(self.column_tile, column_tile),
@@ -111,7 +117,7 @@ class _Generator:
         stages = [
             Stage(name, x, (corner, depth), ring, self.target) for name, x, corner, ring in zip(*parts, strict=True)
         ]
-        self.staged += (stage.buffer for stage in stages if not self.schedule.is_read_in_place(stage.staged))
+        self.staged += (stage.buffer for stage in stages)
         return stages
 
     @staticmethod
@@ -190,47 +196,46 @@ class _Generator:
         return (*zeroing, *products, *fills, *epilogue)
 
     def _in_turn(self) -> Block:
-        (height, width), (tallest, panel_width) = self.config.workgroup, self.config.subgroup
-        sums = Buffer("sums", DType.FLOAT32, as_index(height * width), Space.STAGED)
+        """Each register tile has its epilogue right after its last step, while it is in the nearest cache."""
+        schedule, stages = self.schedule, self._operands()
+        (rows, depth), columns = stages[0].valid, stages[1].valid[0]
+        turns = Turns(
+            self.config.subgroup, self.target.float_vector, self.config.workgroup, (rows, columns), self.rows.extent
+        )
+        # After a single step nothing is left to park, so all register tiles may use the same scratch.
+        is_single = self.step.extent is ONE
+        parked = PanelLayout(*(self.config.subgroup if is_single else self.config.workgroup), self.config.subgroup[1])
+        sums = Buffer("sums", schedule.contraction.node.dtype, as_index(parked.size), Space.STAGED)
         self.staged.append(sums)
-        stages = self._operands()
-        packed = [stage for stage in stages if not self.schedule.is_read_in_place(stage.staged)]
-        read_left, read_right = (stage.read if stage in packed else stage.read_in_place for stage in stages)
-        row_count, depth = stages[0].valid
-        panel = variable("panel", width // panel_width)
-        panel_count = ceil_divide(stages[1].valid[0], panel_width)
 
-        def register_tile(rows: int, first_row: Index) -> Block:
-            layout = Layout.blocked((rows, panel_width), (1, 1), (1, 1), self.config.thread)
-            accumulator, (row, column) = Fragment("accumulator", DType.FLOAT32, layout), layout.coordinates
-            parked = (panel * height + first_row + row) * panel_width + column
-            earlier = scalar.masked(read(sums, parked), (Bound(self.step - self.first_step - 1, self.step.extent),))
-            products = multiply_add(
-                accumulator,
-                lambda row, k: read_left(first_row + row, k),
-                lambda column, k: read_right(panel * panel_width + column, k),
-                depth,
-                1,
-            )
-            return Assign(accumulator, earlier), products, Store(layout, sums, parked, (), accumulator)
+        def place(row: Index, column: Index) -> Index:
+            return parked.offset(row - turns.corner[0] * is_single, column - turns.corner[1] * is_single)
 
-        # Whole register tiles first, then the rows that are left, in powers of two.
-        ladder: list[Statement] = []
-        done, left_over = ZERO, row_count
-        for rows in (tallest, *(1 << bit for bit in reversed(range((tallest - 1).bit_length())))):
-            block = variable("block", height // rows)
-            if not _never_has(self.rows.extent, tallest, rows):
-                ladder.append(Loop(block, left_over // rows, register_tile(rows, done + block * rows)))
-            done, left_over = done + left_over // rows * rows, left_over % rows
-        drain = Loop(panel, panel_count, tuple(ladder))
+        is_later = Bound(self.step - self.first_step - 1, self.step.extent)
+        ahead = self._next_panel(stages[1], turns)
+        products = turns.multiply(
+            sums, place, (stages[0].read, stages[1].read), depth, (is_later,), schedule.dot, ahead
+        )
 
-        layout = Layout.blocked((1, panel_width), (1, 1), (1, 1), self.config.thread)
-        row = variable("result_row", height)
-        total = read(sums, (panel * height + row) * panel_width + layout.coordinates[1])
-        total_or_zero = scalar.masked(total, (Bound(ZERO, self.last_step - self.first_step),))
-        stores = self._epilogue(layout, (row, panel * panel_width), {self.schedule.contraction.node: total_or_zero})
-        fill = tuple(statement for stage in packed for statement in stage.fill())
-        return self._reduction_loop(fill, (drain,)), Loop(row, row_count, (Loop(panel, panel_count, stores),))
+        layout, row = turns.layout(1), variable("result_row", self.config.subgroup[0])
+        start = turns.corner[0] + row, turns.corner[1]
+        total = read(sums, place(start[0], start[1] + layout.coordinates[1]))
+        stores = Loop(row, turns.rows, self._epilogue(layout, start, {schedule.contraction.node: total}))
+        stop = maximum(self.last_step, self.first_step + 1)  # an empty sum has results too
+        epilogue = When((Bound(stop - 1 - self.step, ONE),), (stores,))
+        fill = tuple(statement for stage in stages for statement in stage.fill())
+        return (Loop(self.step, stop, (*fill, turns.each(products, (epilogue,))), self.first_step),)
+
+    def _next_panel(self, right: Stage, turns: Turns) -> Ahead | None:
+        """The one beside this, or the first of the next step, or what lies after the tile."""
+        access = plain_access(scalar.without_casts(right.read_in_place(turns.corner[1], ZERO)))
+        if not access or (stride := access[1] * self.config.subgroup[1]) is not panel_stride(right.staged):
+            return None
+        ends_step = minimum(maximum(turns.panel + 2 - turns.counts[1], 0), 1)
+        goes_back = ends_step * minimum(self.step.extent - 1 - self.step, 1)
+        panel_size, below = self.depth.extent * stride, right.valid[1] * stride
+        jump = panel_size + ends_step * (below - panel_size) - goes_back * turns.panel * panel_size
+        return buffer_of(access[0]), access[0].map.indices[0] + jump, stride
 
     def _epilogue(self, layout: Layout, start: tuple[Index, Index], known: dict[Scalar, Scalar]) -> Block:
         """Store the results of one layout's worth of the tile, from `start`. `known` has what is on chip already."""
@@ -242,10 +247,3 @@ class _Generator:
         results = zip(self.schedule.dispatch.results, self.schedule.result_pieces, strict=True)
         slots = self.config.store_stages * self.schedule.consumer_subgroups
         return tuple(placement.store(layout, result, piece, slots, self.staged) for result, piece in results)
-
-
-def _never_has(extent: Index, tallest: int, rows: int) -> bool:
-    """Whether a static row count is known to leave no register tile of this height."""
-    if extent.constant is None:
-        return rows < tallest and extent.alignment % math.lcm(tallest, 2 * rows) == 0
-    return extent.constant < rows if rows == tallest else not extent.constant % tallest & rows

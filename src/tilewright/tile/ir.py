@@ -2,6 +2,7 @@
 
     statement = Loop | Let | When                          control
               | Assign | Fold | Combine | Mma | Store      work on a tile held in registers
+              | Dot | Transpose | Prefetch                 what only a CPU does
               | BulkLoad | Copy | StagedStore | Publish    copies through staged memory
               | Fill | Drain                               the writing and the reading of a ring's next slot
 
@@ -22,6 +23,7 @@ from tilewright.graph.scalar import Scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
 from tilewright.indexing.layout import Layout, PanelLayout
 from tilewright.indexing.maps import Bounds
+from tilewright.targets.records import DotInstruction
 
 
 @dataclass(eq=False)
@@ -94,6 +96,10 @@ class Loop:
     unroll: int = 1
 
 
+class SubgroupLoop(Loop):
+    """On a CPU, whose subgroups take turns. The variable is the subgroup's number."""
+
+
 @dataclass(frozen=True)
 class Let:
     variable: Symbol
@@ -141,6 +147,32 @@ class Mma:
     right: View
     depth: int
     accumulates: bool = True  # or else it overwrites
+
+
+@dataclass(frozen=True)
+class Dot:
+    """`accumulator += left . right` for each element, where the operands are words of narrow elements."""
+
+    accumulator: Fragment
+    left: Scalar
+    right: Scalar
+    instruction: DotInstruction
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Copies a square tile between two layouts of a CPU, whose vectors run along different axes."""
+
+    fragment: Fragment
+    source: Fragment
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Starts to bring one line into a CPU's cache. It may lie outside the buffer."""
+
+    buffer: Buffer
+    offset: Index
 
 
 @dataclass(frozen=True)
@@ -214,7 +246,8 @@ class Drain:
 
 
 Nested: TypeAlias = Loop | When | Fill | Drain
-Statement: TypeAlias = Nested | Let | Assign | Fold | Combine | Mma | Store | BulkLoad | Copy | StagedStore | Publish
+Work: TypeAlias = Assign | Fold | Combine | Mma | Dot | Transpose | Store
+Statement: TypeAlias = Nested | Let | Work | BulkLoad | Copy | StagedStore | Publish | Prefetch
 Block: TypeAlias = tuple[Statement, ...]
 
 

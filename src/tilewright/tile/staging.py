@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeVar
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import PRODUCER_SUBGROUPS
-from tilewright.config.staged import Staged
+from tilewright.config.staged import Staged, smallest_stride
 from tilewright.dispatch.ir import read
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Scalar
+from tilewright.graph.words import Word
 from tilewright.indexing.expression import (
     ZERO,
     Index,
@@ -28,7 +29,7 @@ from tilewright.indexing.expression import (
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound, open_bounds
 from tilewright.targets import Target
-from tilewright.tile.ir import Assign, Block, BulkLoad, Copy, Fragment, Loop, Ring, Store, View
+from tilewright.tile.ir import Assign, Block, BulkLoad, Copy, Fragment, Loop, Ring, Store, Transpose, View
 
 _VECTORS_IN_FLIGHT = 4
 T = TypeVar("T")
@@ -64,6 +65,8 @@ class Stage:
         return runs[0].values(self.corner[0] + first) | runs[1].values(self.corner[1] + second)
 
     def read(self, first: Index, second: Index) -> Scalar:
+        if self.staged.is_in_place:
+            return self.read_in_place(first, second)
         return read(self.buffer, self._offset(first, second))
 
     def _place(self, first: Index, second: Index) -> tuple[Index, Index]:
@@ -88,7 +91,7 @@ class Stage:
         """In a cluster, the workgroup of each `rank` fetches its share for all."""
         copy, layout = self.staged.copy, self.staged.layout
         if copy is None:
-            return (self._fill_by_lanes(),)
+            return () if self.staged.is_in_place else (self._fill_by_lanes(),)
         major_corner, minor_corner = self._in_run_order(*self.corner)
         first = rank * (layout.major // shares)
         boxes = copy.halo.boxes if copy.halo else [(0, ())]
@@ -129,10 +132,20 @@ class Stage:
         fetched = Fragment(f"{self.buffer.name}_fetched", dtype, layout)
         return Transfer(fetch=(Assign(fetched, value),), deposit=(dataclasses.replace(store, value=fetched),))
 
+    @property
+    def _lies_across(self) -> bool:
+        """Whether a CPU should read vectors along the major run, and transpose them."""
+        value, (major, minor) = self.staged.value, self._in_run_order(*self.staged.runs)
+        is_whole = len(major.loops) == 1 or major.inner_extent.alignment % self.target.float_vector == 0
+        step = value.position.extent.offset if isinstance(value, Word) and major is self.staged.runs[1] else 1
+        return is_whole and smallest_stride(value, major.loops) == step < smallest_stride(value, minor.loops)
+
     def _lane_layout(self) -> Layout:
         """Over (major, minor): what the lanes copy at a time."""
         panels, target = self.staged.layout, self.target
         if target.is_cpu:
+            if self._lies_across:
+                return Layout.blocked((target.float_vector,) * 2, (1, 1), (1, 1), (1, target.float_vector))
             run = self.staged.runs[self.staged.minor_axis]
             width = math.gcd(panels.panel_width, 4 * target.float_vector)
             # A vector that stays within the innermost loop is contiguous, and has one mask for all its elements.
@@ -163,7 +176,7 @@ class Stage:
         )
         stops = [block.extent for block in blocks]
         if self.target.is_cpu:  # its loops stop where the operand does, so nothing past the end is read
-            major_bounds = ()
+            major_bounds = major_bounds if self._lies_across else ()
             stops = [
                 ceil_divide(valid, piece)
                 for valid, piece in zip(self._in_run_order(*self.valid), layout.shape, strict=True)
@@ -172,4 +185,12 @@ class Stage:
         store = Store(
             layout, self.buffer, self._offset(*position), open_bounds([Bound(major, as_index(panels.major))]), value
         )
-        return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], (store,)),))
+        body: Block = (store,)
+        if self.target.is_cpu and self._lies_across:
+            fetched = Fragment(
+                "fetched", value.dtype, Layout.blocked((layout.shape[0],) * 2, (1, 1), (1, 1), (layout.shape[0], 1))
+            )
+            turned = Fragment("turned", value.dtype, layout)
+            body = Assign(fetched, value), Transpose(turned, fetched), dataclasses.replace(store, value=turned)
+            return Loop(blocks[1], stops[1], (Loop(blocks[0], stops[0], body),))
+        return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], body),))

@@ -44,6 +44,12 @@ def _heading(statement: ir.Statement) -> str:
         case ir.Mma(accumulator, left, right, depth, accumulates):
             operands = (f"{x.buffer.name}[{x.start}:]" if isinstance(x, ir.View) else str(x) for x in (left, right))
             return f"{accumulator} {'+' * accumulates}= mma({', '.join(operands)}, depth {depth})"
+        case ir.Dot(accumulator, left, right):
+            return f"{accumulator} += dot({format_scalar(left)}, {format_scalar(right)})"
+        case ir.Transpose(fragment, source):
+            return f"{fragment} {fragment.layout} = {source}"
+        case ir.Prefetch(buffer, offset):
+            return f"prefetch {buffer.name}[{offset}]"
         case ir.Store(layout, buffer, offset, bounds, value, lookups, combiner):
             destination = format_scalar(scalar.Load(buffer, IndexMap((offset,), bounds), lookups))
             return f"{destination} {layout} {combiner or ''}= {format_scalar(value)}"
@@ -84,7 +90,7 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
                 _verify_block(workgroup, statement.body, scope | {slot}, assigned)
             case ir.When():
                 _verify_block(workgroup, statement.body, scope, assigned)
-            case ir.Mma(fragment, accumulates=False):
+            case ir.Mma(fragment, accumulates=False) | ir.Transpose(fragment):
                 assigned.add(fragment)
             case ir.Let():
                 verify_indices(statement.value)
@@ -92,7 +98,7 @@ def _verify_block(workgroup: Workgroup, block: Block, outer: set[Symbol], assign
             case ir.Combine(fragments, running=running):
                 verify_that(assigned.issuperset(fragments), f"{fragments} are used before they are assigned")
                 assigned.update(running)
-            case ir.Fold(fragment) | ir.Mma(fragment):
+            case ir.Fold(fragment) | ir.Mma(fragment) | ir.Dot(fragment):
                 verify_that(fragment in assigned, f"{fragment} is used before it is assigned")
             case ir.BulkLoad():
                 verify_indices(statement.offset, *statement.coordinates, *statement.window_offsets)
