@@ -14,7 +14,7 @@ from tilewright.tuning.file import Entry, Measured, read_entries, write_entry
 FIXTURE = Path(__file__).parent / "fixtures" / "tuning-format-1.toml"
 CONFIG = LoweringConfig((64, 32), 128, (64, 32), (1, 2), stages=3, store_stages=4)
 TUNED = Entry(
-    "contraction_bf16_512x512x512_0de687df", "sm_90a", CONFIG, None, "output", Measured(132, 4.0, 5.0, 12, 24)
+    "contraction_bf16_512x512x512_2b938d4a", "sm_90a", CONFIG, None, "output", Measured(132, 4.0, 5.0, 12, 24)
 )
 BETTER = dataclasses.replace(TUNED, config=dataclasses.replace(CONFIG, stages=2), measured=Measured(132, 3, 5, 18, 18))
 
@@ -37,9 +37,9 @@ def test_format_1_opens_whole():
     patched = LoweringConfig((128, 64), 64, (64, 64), (1, 2), patch=(8, 16), halo_stages=2)
     assert read_entries(FIXTURE) == (
         TUNED,
-        Entry("contraction_f32_96x128x256_99e76c81", "cpu-avx2", None, None, "output", Measured(2, 50.5, 50.5, 36, 0)),
-        Entry("sweep_f32_nxn_553bffba", "sm_90a", softmax, (0, 4096)),
-        Entry("contraction_bf16_2048x64x576_3c93d6a0", "sm_80", shuffled),
+        Entry("contraction_f32_96x128x256_864d2962", "cpu-avx2", None, None, "output", Measured(2, 50.5, 50.5, 36, 0)),
+        Entry("sweep_f32_nxn_eded9ed7", "sm_90a", softmax, (0, 4096)),
+        Entry("contraction_bf16_2048x64x576_4ab9295a", "sm_80", shuffled),
         Entry("contraction_bf16_100352x64x576_00000000", "sm_90a", patched),
     )
 
@@ -85,7 +85,7 @@ def test_writers_at_once_lose_nothing(tmp_path):
         ("stages = 3", "stages = -1", "stages has -1"),
         ("thread = [1, 2]", "thread = 2", "thread has 2 where it takes a list of 2"),
         ('target = "sm_80"', 'target = "sm80"', "entry 4: there is no target 'sm80'"),
-        ("_553bffba", "", "entry 3: 'sweep_f32_nxn' is not the key of a dispatch"),
+        ("_eded9ed7", "", "entry 3: 'sweep_f32_nxn' is not the key of a dispatch"),
         ("[0, 4096]", "[4096, 0]", "is empty"),
         ("results =", "result =", "an entry has no field 'result'"),
         ("tried = 12", 'tried = "12"', "tried has '12'"),

@@ -9,12 +9,12 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tilewright.dispatch.ir import Dispatch
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load
-from tilewright.indexing.expression import Index
+from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import trip_count
 
@@ -30,11 +30,13 @@ def kind_of(dispatch: Dispatch) -> str:
 @functools.lru_cache(maxsize=4096)
 def key_of(dispatch: Dispatch) -> str:
     reductions = scalar.reductions(*dispatch.values)
+    places = {loop: -n for node in reductions for n, loop in enumerate(node.loops, 1)}
+    places |= {loop: n for n, loop in enumerate(dispatch.loops, 1)}
     facts = (
         _values(loop.extent for loop in dispatch.loops),
         sorted({(node.combiner, _values(loop.extent for loop in node.loops)) for node in reductions}),
-        sorted(map(_access, scalar.loads(*dispatch.values))),
-        sorted((_access(result.destination), result.combiner or "") for result in dispatch.results),
+        sorted(_access(load, places) for load in scalar.loads(*dispatch.values)),
+        sorted((_access(result.destination, places), result.combiner or "") for result in dispatch.results),
         dispatch.is_ordered,
     )
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
@@ -57,12 +59,12 @@ def _values(indices: Iterable[Index]) -> tuple[int, ...]:
     return tuple(int(index.evaluate(dict.fromkeys(index.symbols, _ANY_SIZE))) for index in indices)
 
 
-def _access(load: Load) -> tuple[str, list[tuple[int, bool]], list[int]]:
-    """Its type, each loop's extent with whether it is the contiguous one, and the extents of its bounds."""
+def _access(load: Load, places: Mapping[Symbol, int]) -> tuple[object, ...]:
+    """Its type, its loops and which of them is contiguous, and the extents of its bounds."""
     offset = load.map.indices[0]
     start = {symbol: _ANY_SIZE if symbol.is_size else 0 for symbol in offset.symbols}
-    steps = (
-        (*_values([loop.extent]), bool(offset.evaluate(start | {loop: 1}) - offset.evaluate(start) == 1))
-        for loop in offset.variables
+    loops = (
+        (places.get(x, 0), *_values([x.extent]), bool(offset.evaluate(start | {x: 1}) - offset.evaluate(start) == 1))
+        for x in offset.variables
     )
-    return str(load.dtype), sorted(steps), sorted(_values(bound.extent for bound in load.map.bounds))  # type: ignore[arg-type]
+    return str(load.dtype), sorted(loops), sorted(_values(bound.extent for bound in load.map.bounds))
