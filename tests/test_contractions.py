@@ -45,7 +45,7 @@ def test_a_cluster_shares_its_right_operand_over_several_tiles(transposed, force
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"stages": 40}, r"it stages \d+ bytes, and sm_90a has 232448"),
+        ({"stages": 40}, r"it stages 40 x \d+ \+ \d+ = \d+ bytes, and sm_90a has 232448"),
         ({"subgroup": (64, 24)}, r"cannot be cut into tiles of \(64, 24\)"),
         ({"workgroup": (256, 256), "subgroup": (128, 256)}, r"256 accumulators \+ \d+ exceed \d+ registers"),
         ({"reduction": 24}, "48 bytes must be a multiple of 32"),

@@ -23,7 +23,11 @@ def _problems(schedule: ContractionSchedule) -> Iterator[str]:
     """Each check may rely on those before it."""
     yield from _cpu_problems(schedule) if schedule.target.is_cpu else _gpu_problems(schedule)
     if schedule.staging_bytes > schedule.staging_limit:
-        yield f"it stages {schedule.staging_bytes} bytes, and {schedule.target.name} has {schedule.staging_limit}"
+        config, total = schedule.config, schedule.staging_bytes
+        ring = f"{config.stages} x {schedule.stage_bytes} + {total - config.stages * schedule.stage_bytes} = "
+        sharing = f" for each of {config.occupancy} workgroups" * (config.occupancy > 1)
+        limit = f"{schedule.target.name} has {schedule.staging_limit}{sharing}"
+        yield f"it stages {'' if schedule.target.is_cpu else ring}{total} bytes, and {limit}"
 
 
 def _cpu_problems(schedule: ContractionSchedule) -> Iterator[str]:
