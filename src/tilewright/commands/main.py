@@ -1,6 +1,7 @@
 """The `tilewright` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
         parser.error(f'unrecognized arguments: {" ".join(unknown)}; a driver line goes in quotes, as in "conv -n 32"')
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a model need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = _COMMANDS[parsed.command].execute(parsed)
         sys.stdout.flush()

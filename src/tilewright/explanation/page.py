@@ -163,7 +163,7 @@ def _stages(recording: Recording, target: Target) -> tuple[_Stages, dict[int, _S
 
     def assemble(stages: _Stages) -> None:
         if llvm := stages.get(_KERNEL_STAGES["llvm"]):
-            stages["Assembly"] = compile_job(Job.of(llvm, target)._replace(assembly=True)).decode()
+            stages["Assembly"] = compile_job(Job.of(llvm, target)._replace(assembly=True, is_linked=False)).decode()
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(assemble, kernels.values()))

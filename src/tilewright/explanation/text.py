@@ -69,8 +69,9 @@ def by_key(explanation: Explanation) -> dict[str, list[DispatchFacts]]:
 
 def summary(explanation: Explanation) -> str:
     sizes = ", ".join(f"{name} = {size}" for name, size in explanation.sizes.items())
+    count = len(explanation.dispatches)
     return (
-        f"{len(explanation.dispatches)} dispatches on {explanation.target}{sizes and f', at {sizes}'}: "
+        f"{count} dispatch{'es' * (count != 1)} on {explanation.target}{sizes and f', at {sizes}'}: "
         f"{format_seconds(explanation.seconds)} {'measured' if explanation.is_measured else 'predicted'}, "
         f"floor {format_seconds(explanation.floor_seconds)}"
     )

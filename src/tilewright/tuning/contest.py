@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 _HEAT_ROUNDS, _FINAL_ROUNDS, _MOST_LOSSES = 7, 21, 3
+_HEAT_SECONDS = 2
 _LEAST_GAIN = 1.03  # where code and data happen to lie in memory is worth about this much, in every round
 
 
@@ -35,7 +36,11 @@ def _rounds(timers: Sequence[Callable[[], float]], count: int, deadline: float) 
 
 def contest(timers_for: Callable[[list[int]], Sequence[Callable[[], float]]], count: int, deadline: float) -> Verdict:
     """`timers_for` sets up the contenders with the given numbers anew. Number 0 is the one in use."""
-    heats = list(_rounds(timers_for(list(range(count))), _HEAT_ROUNDS, deadline))
+    heats: list[list[float]] = []
+    for times in _rounds(timers_for(list(range(count))), _HEAT_ROUNDS, deadline):
+        heats.append(times)
+        if sum(map(sum, heats)) > _HEAT_SECONDS:  # long runs average their own noise out
+            break
     gains = [statistics.median(times[0] / times[number] for times in heats) for number in range(count)]
     challenger, unbeaten = gains.index(max(gains)), Verdict(0, statistics.median(x[0] for x in heats), 1.0)
     if gains[challenger] < _LEAST_GAIN:

@@ -11,8 +11,6 @@ import fcntl
 import functools
 import json
 import os
-import shutil
-import tempfile
 import tomllib
 import zlib
 from collections.abc import Collection, Mapping
@@ -23,6 +21,7 @@ from typing import Any
 from tilewright.config.keys import KEY_PATTERN
 from tilewright.config.lowering import LoweringConfig, Pair, format_fields, whole_numbers
 from tilewright.errors import Error
+from tilewright.files import replacing
 from tilewright.targets import TARGETS, Target
 
 FORMAT = 1
@@ -196,11 +195,7 @@ def _with_entry(text: str, entry: Entry | None, path: Path) -> str:
 
 
 def _replace(path: Path, text: str) -> None:
-    open(path, "a").close()  # a read-only file is refused, and a new one gets the usual permissions
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with open(draft := Path(folder, path.name), "w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        shutil.copymode(path, draft)
-        draft.replace(path)
+    path.open("a").close()  # a read-only file is refused, and a new one gets the usual permissions
+    with replacing(path) as file:
+        os.fchmod(file.fileno(), path.stat().st_mode)
+        file.write(text.encode())

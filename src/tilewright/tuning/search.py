@@ -75,7 +75,7 @@ class Job:
 
     @property
     def urgency(self) -> float:
-        return self.seconds * self.calls / self.total_seconds / (_AT_ONCE + self.tried)
+        return self.seconds * self.calls / self.total_seconds / (1 + self.tried)
 
     @cached_property
     def usual(self) -> LoweringConfig:
@@ -116,7 +116,7 @@ class Search:
         winners = [job.winner for job in self.jobs]
         waiting = [job for job in self.jobs if not job.measured or job.measured.untried]
         if waiting:
-            self._say(f"{len(waiting)} dispatches to tune, into {str(self._tuning.path)!r}")
+            self._say(f"tuning into {str(self._tuning.path)!r}; dispatches: {len(waiting)}")
         deadline = self._started + self._tuning.seconds
         while waiting and time.perf_counter() < deadline:
             job = max(waiting, key=lambda job: job.urgency)
@@ -133,7 +133,7 @@ class Search:
             self._say(str(job))
             waiting = [x for x in waiting if not x.measured or x.measured.untried]
         if waiting:
-            self._say(f"out of time; another run goes on with the {len(waiting)} dispatches that have configs left")
+            self._say(f"out of time; another run goes on from here. Dispatches with configs left: {len(waiting)}")
         return winners != [job.winner for job in self.jobs]
 
     def _advance(self, job: Job, deadline: float) -> Entry:
