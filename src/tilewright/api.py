@@ -13,6 +13,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error, reporting_exhaustion
 from tilewright.graph.complex_graph import CodedGraph, ComplexGraph
 from tilewright.graph.control import Control, record_controls
+from tilewright.graph.hints import building_for
 from tilewright.graph.ir import Graph
 from tilewright.linking import Linked
 from tilewright.model import Model
@@ -83,7 +84,7 @@ def build_model(
         def specialize(more_sizes: Mapping[str, int], more_computed: Mapping[str, int]) -> Model:
             return build({**sizes, **more_sizes}, {**computed, **more_computed}, options, Trace(None))
 
-        with record_controls(computed) as controls:
+        with record_controls(computed) as controls, building_for(options.target.is_cpu):
             graph = import_graph(sizes)
         program = _compile_program(graph, controls, options, trace)
         if isinstance(graph, ComplexGraph | CodedGraph):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -18,6 +19,7 @@ from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding, Executable
 from tilewright.runtime.control import BrokenAssumptionError
 
+_SHAPE = operator.attrgetter("shape")
 _MOST_BINDINGS = 256
 _MOST_SPECIALIZATIONS = 8
 
@@ -58,6 +60,8 @@ class Model:
         self._computed = computed
         self.program, self.target, self.device = program, program.target, device
         self.inputs, self.outputs = tuple(x for x in program.inputs if x.name != CALL_SEED), program.outputs
+        self._output_names = tuple(x.name for x in self.outputs)
+        self._has_outer_types = any(x.outer_type for x in self.outputs)
         self._calls = itertools.count()
         self._load = load
         self._names = tuple(signature.name for signature in self.inputs)
@@ -90,6 +94,8 @@ class Model:
                 raise Error(f"the model does not work with these inputs: {broken}") from None
             computed = tuple(broken.sizes.items())
         else:
+            if not self._has_outer_types:
+                return Outputs(results, self._output_names)
             outputs = dict(_nested(zip(results, self.outputs, strict=True)))
             return Outputs(outputs.values(), tuple(outputs))
         return self._for_sizes(sizes, computed)._run(values, call_number, entropy)
@@ -100,6 +106,11 @@ class Model:
         return (self._executable, binding) if binding.applies else self._for_sizes(sizes).prepare(())
 
     def _in_order(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        if not named and len(positional) == len(self._names):
+            return list(positional)
+        if not positional and tuple(named) == self._names:
+            return list(named.values())
+
         def refuse(problem: str) -> Error:
             return Error(f"{problem}; the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}")
 
@@ -116,20 +127,12 @@ class Model:
             raise refuse(f"input {missing[0]!r} is missing")
         return [given[name] for name in self._names]
 
+    @functools.cached_property
+    def _sizes_at(self) -> Callable[..., tuple[int, ...]]:
+        return functools.lru_cache(_MOST_BINDINGS)(functools.partial(_sizes, self.inputs, self.program.sizes))
+
     def sizes_of(self, values: list[Any]) -> tuple[int, ...]:
-        found: dict[Index, tuple[int, str]] = {}
-        for value, signature in zip(values, self.inputs, strict=True):
-            if len(value.shape) != len(signature.shape):
-                raise _mismatch(signature, value, f"has rank {len(value.shape)}", f"rank {len(signature.shape)}")
-            for axis, (size, extent) in enumerate(zip(value.shape, signature.shape, strict=True)):
-                is_dynamic = isinstance(extent, Symbol)
-                expected, source = (
-                    found.setdefault(extent, (size, signature.name)) if is_dynamic else (extent.offset, "")
-                )
-                if size != expected:
-                    reason = f", which is the {extent} of input {source!r}" if is_dynamic else ""
-                    raise _mismatch(signature, value, f"has size {size} on axis {axis}", f"{expected}{reason}")
-        return tuple(found[symbol][0] for symbol in self.program.sizes)
+        return self._sizes_at(*map(_SHAPE, values))
 
     def _for_sizes(self, sizes: tuple[int, ...], computed: tuple[tuple[str, int], ...] = ()) -> Model:
         try:
@@ -156,14 +159,30 @@ def _nested(results: Iterator[tuple[Any, Signature]]) -> Iterator[tuple[str, Any
             yield x.name, arrays.from_stored(y, x.outer_type) if x.outer_type else y
 
 
-def _mismatch(signature: Signature, value: Any, found: str, expected: str) -> Error:
+def _sizes(inputs: tuple[Signature, ...], symbols: tuple[Symbol, ...], *shapes: tuple[int, ...]) -> tuple[int, ...]:
+    found: dict[Index, tuple[int, str]] = {}
+    for shape, signature in zip(shapes, inputs, strict=True):
+        if len(shape) != len(signature.shape):
+            raise _mismatch(signature, shape, f"has rank {len(shape)}", f"rank {len(signature.shape)}")
+        for axis, (size, extent) in enumerate(zip(shape, signature.shape, strict=True)):
+            is_dynamic = isinstance(extent, Symbol)
+            expected, source = found.setdefault(extent, (size, signature.name)) if is_dynamic else (extent.offset, "")
+            if size != expected:
+                reason = f", which is the {extent} of input {source!r}" if is_dynamic else ""
+                raise _mismatch(signature, shape, f"has size {size} on axis {axis}", f"{expected}{reason}")
+    return tuple(found[symbol][0] for symbol in symbols)
+
+
+def _mismatch(signature: Signature, shape: tuple[int, ...], found: str, expected: str) -> Error:
     return Error(
-        f"input {signature.name!r} of shape {list(value.shape)} {found}; the model takes {signature}, so use {expected}"
+        f"input {signature.name!r} of shape {list(shape)} {found}; the model takes {signature}, so use {expected}"
     )
 
 
 def as_array(value: Any, signature: Signature) -> Any:
     """An array must have the model's type. Python numbers take that type, if they fit it."""
+    if arrays.is_plain(value) and value.dtype is signature.dtype.numpy and not signature.outer_type:
+        return value
     value = arrays.to_stored(value, signature.outer_type) if signature.outer_type else value
     is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")
     if not arrays.is_on_gpu(value):

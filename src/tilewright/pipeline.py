@@ -83,7 +83,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     if target.is_cpu or options.deterministic or not target.has_atomics:
         calls = trace("ordered", CALLS, order_updates(calls))
-    calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target)))
+    calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target), target))
     calls = trace("packed", CALLS, pack_constants(calls, target))
     calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))
     return compile_calls(graph, calls, options, trace)

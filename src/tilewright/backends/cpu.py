@@ -1,16 +1,18 @@
 """What is particular to CPUs: masked vector accesses, and the entry point that the thread pool calls."""
 
-from tilewright.backends.emitter import NAME, Emitter, accessed_type, memory_type
+import numpy as np
+
+from tilewright.backends.emitter import NAME, Emitter, accessed_type, constant, memory_type
 from tilewright.backends.llvm_text import Operand, fits_32_bits, part_with, sequence
 from tilewright.buffers import Buffer
 from tilewright.dtypes import DType
-from tilewright.indexing.expression import ONE, Index, maximum, minimum
+from tilewright.indexing.expression import ZERO, Index, Symbol, ceil_divide, maximum, minimum, round_up
 from tilewright.indexing.layout import element_of
-from tilewright.indexing.maps import Bound, Bounds
+from tilewright.indexing.maps import Bound, open_bounds
 from tilewright.targets.records import DotInstruction
 from tilewright.thread import ir
 
-_WIDEST_LOAD_BYTES = 512
+_WIDEST_LOAD_BYTES = 2048
 _LONGEST_SHUFFLED_STRIDE = 3  # up to here, loading everything and picking beats a gather
 
 
@@ -55,22 +57,19 @@ class CpuEmitter(Emitter):
         )
 
     def holds(self, bound: Bound) -> Operand:
-        """A run of positions is compared by how many of them fit, which is much cheaper than as 64-bit vectors."""
+        """A run of positions is compared by which of them fit, which is much cheaper than as 64-bit vectors."""
         element = next((x for x in bound.position.variables if x is element_of(x.extent.offset)), None)
-        if element is None or bound.position.stride(element) is not ONE or element in bound.extent.symbols:
+        if element is None or not (inside := _elements_within(bound, element)):
             return super().holds(bound)
-        first, width = bound.position - element, element.extent.offset
+        positions = sequence("i32", range(element.extent.offset))
+        start, stop = (self.resize(self.index(edge, "i64"), "i32") for edge in inside)
+        below = self.binary("icmp slt", positions, stop)
+        return below if inside[0] is ZERO else self.binary("and", below, self.binary("icmp sge", positions, start))
 
-        def count(elements: Index) -> Operand:
-            return self.resize(self.index(maximum(minimum(elements, width), 0), "i64"), "i32")
-
-        positions = sequence("i32", range(width))
-        below = self.binary("icmp slt", positions, count(bound.extent - first))
-        return (
-            below
-            if first.is_nonnegative
-            else self.binary("and", below, self.binary("icmp sge", positions, count(-first)))
-        )
+    def select(self, condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
+        result = super().select(condition, chosen, otherwise)
+        self.lines[-1] += ", !unpredictable !{}"  # or LLVM makes branches of those in a loop
+        return result
 
     def _addresses(self, buffer: Buffer, offset: Index, width: int) -> tuple[Operand, bool]:
         """One address if the access is contiguous, and else a vector of them."""
@@ -83,14 +82,8 @@ class CpuEmitter(Emitter):
 
     def load(self, load: ir.Load) -> Operand:
         buffer, width = load.buffer, load.result.width
-        element, stride = element_of(width), load.offset.stride(element_of(width))
-        if (
-            width > 1
-            and stride
-            and 1 < (stride.constant or 0) <= _LONGEST_SHUFFLED_STRIDE
-            and self.target.has_masked_vectors
-        ):
-            return self._load_and_pick(buffer, load.offset - stride * element, stride.offset, load.bounds, width)
+        if self.target.has_masked_vectors and (picked := self._load_and_pick(load)):
+            return picked
         pointer, is_contiguous = self._addresses(buffer, load.offset, width)
         mask = self.test(load.bounds)
         if not is_contiguous:
@@ -109,20 +102,24 @@ class CpuEmitter(Emitter):
             self.write(result, self._masked_load("load", buffer, pointer, mask))
         return self.read(result)
 
-    def _load_and_pick(self, buffer: Buffer, first: Index, stride: int, bounds: Bounds, width: int) -> Operand:
-        mask = self.splat(self.test(bounds), width)
-        spread = ", ".join(f"i32 {n // stride if n % stride == 0 else width}" for n in range(width * stride))
-        mask = self.emit(
-            "i1",
-            f"shufflevector {mask}, {mask.type} zeroinitializer, <{width * stride} x i32> <{spread}>",
-            width * stride,
+    def _load_and_pick(self, load: ir.Load) -> Operand | None:
+        """For elements that lie close together, as those of a short stride, a repeat or a reflection do."""
+        buffer, width, element = load.buffer, load.result.width, element_of(load.result.width)
+        steps = part_with(load.offset, element)
+        if steps is element or steps.symbols != {element} or not buffer.size.symbols.issubset(self.kernel.sizes):
+            return None
+        picks = steps.evaluate({element: np.arange(width)})
+        first, count = load.offset - steps + int(picks.min()), int(np.ptp(picks)) + 1
+        if (span := round_up(count, width).offset) > _LONGEST_SHUFFLED_STRIDE * width:
+            return None
+        lead = first.offset % (span - count + 1)  # so that neighbouring taps of a window share their run
+        offset = first - lead + element_of(span)
+        run = self.load(
+            ir.Load(ir.Value(buffer.dtype, span), buffer, offset, open_bounds([Bound(offset, buffer.size)]))
         )
-        run = self._masked_load("load", buffer, self.address(buffer, first), mask)
-        return self.emit(
-            run.element,
-            f"shufflevector {run}, {run.type} poison, {sequence('i32', range(0, run.width, stride))}",
-            width,
-        )
+        order = sequence("i32", (picks - picks.min() + lead).tolist())
+        picked = self.emit(run.element, f"shufflevector {run}, {run.type} poison, {order}", width)
+        return self.select(self.test(load.bounds), picked, picked._replace(text="zeroinitializer"))
 
     def _plain_load(self, buffer: Buffer, pointer: Operand, width: int) -> Operand:
         return self.emit(
@@ -192,10 +189,19 @@ class CpuEmitter(Emitter):
             extremum = self.select(
                 self.binary("fcmp ogt" if name == "maximum" else "fcmp olt", left, right), left, right
             )
-            return self.select(self.binary("fcmp uno", left, left), left, extremum)
+            return self.select(self.binary("fcmp uno", left, left), _number(np.nan, dtype), extremum)
         if name == "rough_maximum":
             return self.select(self.binary("fcmp ogt", *operands), *operands)
         return super().arithmetic(name, dtype, operands)
+
+    def round_to_integer(self, value: Operand, source: DType, dtype: DType) -> Operand:
+        """LLVM would saturate one element at a time."""
+        limits = np.iinfo(dtype.numpy)
+        result = self.convert("fptosi" if dtype.is_signed else "fptoui", value, memory_type(dtype))
+        for relation, edge, number in ("oge", limits.max, limits.max), ("ole", limits.min, limits.min), ("uno", 0, 0):
+            is_beyond = self.binary(f"fcmp {relation}", value, _number(edge, source))
+            result = self.select(is_beyond, _number(number, dtype), result)
+        return result
 
     def round_to_bfloat16(self, value: Operand) -> Operand:
         """In integers, as LLVM would call a library function that the process may not have."""
@@ -207,6 +213,20 @@ class CpuEmitter(Emitter):
             self.binary("add", bits, tie_breaker),
         )
         return self.convert("trunc", self.binary("lshr", rounded, 16), "i16")
+
+
+def _number(value: float, dtype: DType) -> Operand:
+    return constant(dtype, np.array(value, dtype.numpy).tobytes())
+
+
+def _elements_within(bound: Bound, element: Symbol) -> tuple[Index, Index] | None:
+    """The start and the stop of those for which the bound holds, if its position rises evenly."""
+    stride = bound.position.stride(element)
+    if not stride or (stride.constant or 0) < 1 or element in bound.extent.symbols:
+        return None
+    first = bound.position - stride * element
+    start, stop = (maximum(minimum(ceil_divide(x - first, stride), element.extent), 0) for x in (ZERO, bound.extent))
+    return ZERO if first.is_nonnegative else start, stop
 
 
 def _aligned(pointer: Operand, buffer: Buffer) -> str:

@@ -89,6 +89,10 @@ class Emitter(FunctionWriter, abc.ABC):
     def widen_bfloat16(self, value: Operand) -> Operand:
         return self.convert("bitcast", self.binary("shl", self.convert("zext", value, "i32"), 16), "float")
 
+    def round_to_integer(self, value: Operand, source: DType, dtype: DType) -> Operand:
+        """Towards zero. It saturates, and NaN gives 0."""
+        return self.intrinsic("fptosi.sat" if dtype.is_signed else "fptoui.sat", value, element=register_type(dtype))
+
     def target_intrinsic(self, intrinsic: ir.Intrinsic) -> None:
         raise AssertionError(f"{self.target.name} has no {intrinsic.name}")
 
@@ -272,7 +276,7 @@ class Emitter(FunctionWriter, abc.ABC):
         if source.is_float and dtype.is_float:
             return self.convert("fpext" if dtype.bytes > source.bytes else "fptrunc", value, element)
         if source.is_float:
-            return self.intrinsic("fptosi.sat" if dtype.is_signed else "fptoui.sat", value, element=element)
+            return self.round_to_integer(value, source, dtype)
         if dtype.is_float:
             return self.convert("sitofp" if source.is_signed else "uitofp", value, element)
         return self.resize(value, element, source.is_signed)

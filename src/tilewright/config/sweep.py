@@ -12,8 +12,9 @@ from functools import cached_property
 
 from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch, Result, buffer_of, fullest_offsets
+from tilewright.dispatch.parking import park_functions
 from tilewright.graph import scalar
-from tilewright.graph.folds import Scan, carried_with
+from tilewright.graph.folds import Scan, Search, carried_with
 from tilewright.graph.scalar import Load, Reduction
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, round_up
 from tilewright.indexing.layout import Layout
@@ -106,6 +107,20 @@ class Sweep:
         is_short = node.loops[-1].extent.is_below(8) and bool(self.rows)
         return int(not is_short and _least_stride(node, node.loops) <= _least_stride(node, self.rows))
 
+    @property
+    def along(self) -> Loops:
+        """The loops of that axis."""
+        return (self.columns or self.reductions[0].loops) if self.vector_axis else self.rows
+
+    @property
+    def searches(self) -> bool:
+        return any(isinstance(node, Search) for node in scalar.walk(*self.dispatch.values))
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each element of a vector would be stored at a place of its own."""
+        return any(value.symbols & self.vector_loops for x in self.dispatch.results for _, value in x.lookups)
+
     @cached_property
     def vector_loops(self) -> frozenset[Symbol]:
         """The names of the loop that vectors lie along."""
@@ -138,7 +153,7 @@ class SweepSchedule:
 
     @cached_property
     def sweep(self) -> Sweep:
-        return Sweep(self.dispatch)
+        return Sweep(park_functions(self.dispatch) if self.target.is_cpu else self.dispatch)
 
     def run(self, loops: Loops, axis: int) -> Run:
         """Padding to more than a vector asks for blocks: lanes then form a rectangle, as a transposition needs."""
@@ -204,7 +219,7 @@ class SweepSchedule:
         config = self.config
         if problem := config.tiling_problem():
             return problem
-        if math.prod(config.lanes) != self.target.lanes:
+        if not self.target.is_cpu and math.prod(config.lanes) != self.target.lanes:
             return (
                 f"a subgroup tile of {config.subgroup} takes {math.prod(config.lanes)} lanes, not {self.target.lanes}"
             )

@@ -1,4 +1,4 @@
-"""Which config a sweep gets. Memory is its only limit, so rules timed on an H100 take the place of a cost model."""
+"""Which config a sweep gets. On a GPU memory is its only limit, so rules timed on an H100 replace a cost model."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.buffers import Buffer
+from tilewright.config.cpu_sweep_choice import choose_cpu_config
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.staged import LINE_BYTES
 from tilewright.config.sweep import MOST_HELD, Sweep, SweepSchedule, is_aligned
@@ -14,7 +15,6 @@ from tilewright.dispatch.ir import Dispatch, buffer_of
 from tilewright.dispatch.jamming import innermost_window, outer_window, unroll_and_jam
 from tilewright.dispatch.splitting import short_contiguous_loops, split_sweep
 from tilewright.graph import scalar
-from tilewright.graph.folds import Search
 from tilewright.graph.ir import REPLACE
 from tilewright.indexing.expression import Symbol
 from tilewright.indexing.loops import Run
@@ -32,7 +32,6 @@ _GPU_THREADS, _MOST_GPU_THREADS = 256, 512
 _GPU_THREADS_PER_UNIT = 1024  # enough loads in flight to use the memory's bandwidth
 _LEAST_SPLIT, _LEAST_SHARE = 32, 8  # steps of a reduction that repay a second launch, and of each share then
 _HELD_REGISTERS = 96  # of a lane, for the rows of all operands and one more that is being worked on
-_CPU_ELEMENTS = 16384  # a workgroup should take a few microseconds, to repay handing it out
 
 
 def choose_sweep_config(
@@ -42,10 +41,12 @@ def choose_sweep_config(
     if splits != 1 and short_contiguous_loops(dispatch):
         dispatch, least_splits = split_sweep(dispatch, 1)[0], 2
     jam = _jam_factors(dispatch)
-    work = _Work(Sweep(unroll_and_jam(dispatch, jam)), target, sizes, jam)
+    sweep = Sweep(unroll_and_jam(dispatch, jam))
     if target.is_cpu:
-        config = work.on_cpu()
-    elif work.sweep.vector_axis:
+        config = choose_cpu_config(sweep, target, sizes, jam)
+        return dataclasses.replace(config, splits=splits or max(least_splits, config.splits))
+    work = _Work(sweep, target, sizes, jam)
+    if sweep.vector_axis:
         config = work.along_columns()
     else:
         config = work.along_rows()
@@ -90,13 +91,6 @@ class _Work:
 
     def _row_count(self, at_once: int, padding: int) -> int:
         return -(-count_at(Run(self.sweep.rows, padding).extent, self.sizes) // at_once)
-
-    def on_cpu(self) -> LoweringConfig:
-        axis, units = self.sweep.vector_axis, self.target.units
-        elements = self.length * (1 if axis else self.width)
-        turns = min(_CPU_ELEMENTS / elements, max(1, 1024 // (self.width * self.length) + self.rows // units))
-        splits = min(4 * units // self.rows, elements // (4 * _CPU_ELEMENTS))
-        return _config(self.vector, axis, (1, 1), (_power_of_two(turns), 1), jam=self.jam, splits=splits)
 
     def _splits(self, across: int) -> int:
         steps = self.columns * self.jam[1] // across
@@ -148,7 +142,7 @@ class _Work:
         """LLVM unrolls only loops of a known length, and moves no load above a store."""
         sweep = self.sweep
         carries_several = any(len(node.children) > 1 for node in sweep.reductions)
-        if self.target.is_cpu or not sweep.reductions or not (carries_several or splits > 1 or sweep.columns):
+        if not sweep.reductions or not (carries_several or splits > 1 or sweep.columns):
             return _STEPS_AT_ONCE if carries_several else 1
         fills_a_unit = sweep.reads_rows_again and 2 * self.length * self.element_bytes > self.target.staging_bytes
         return max(_STEPS_AT_ONCE * (1 + fills_a_unit), _LEAST_ELEMENTS_AT_ONCE // self.width)
@@ -217,37 +211,24 @@ def _threads_to_hold(sweep: Sweep, length: int) -> int:
 
 def _vector(sweep: Sweep, target: Target, jam: Pair) -> Pair:
     """The width of a vector, and the multiple that the loop along it is padded to."""
-    dispatch, axis = sweep.dispatch, sweep.vector_axis
-    along = (sweep.columns or sweep.reductions[0].loops) if axis else sweep.rows
-    if not along or _takes_single_elements(sweep, target):
+    dispatch, axis, along = sweep.dispatch, sweep.vector_axis, sweep.along
+    is_atomic = any(result.combiner not in (None, REPLACE) for result in dispatch.results)
+    if not along or sweep.searches or sweep.scatters or is_atomic:  # atomic updates coalesce only without vectors
         return 1, 1
     inner = along[-1].extent.constant
-    if target.is_cpu:
-        # Several registers at once hide latency, but a dynamic row may well be short.
-        width = target.float_vector * (1 if sweep.scan or (inner is None and (axis or len(along) > 1)) else 4)
-    else:
-        read = [buffer_of(load) for load in scalar.loads(*sweep.reductions)]
-        buffers = read if read and not sweep.columns else dispatch.parameters
-        width = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in buffers))
-        full = (x.map.indices[0] for x, _ in sweep.vector_accesses if x.symbols.issuperset(dispatch.loops))
-        is_flat = all(offset is flat_position(dispatch.loops) for offset in full)
-        if (
-            inner
-            and inner % width
-            and not sweep.reductions
-            and is_flat
-            and len(along) > 1
-            and not any(x.combiner for x in dispatch.results)
-        ):
-            return width, 1  # vectors run on from one row into the next, so that the full tensors keep wide accesses
-        while axis and inner and width > 1 and not _has_aligned_streams(sweep, width):
-            width //= 2  # a vector cut into elements would leave gaps between neighbouring lanes
+    read = [buffer_of(load) for load in scalar.loads(*sweep.reductions)]
+    buffers = read if read and not sweep.columns else dispatch.parameters
+    width = target.vector_bytes // max(2, min(buffer.dtype.bytes for buffer in buffers))
+    full = (x.map.indices[0] for x, _ in sweep.vector_accesses if x.symbols.issuperset(dispatch.loops))
+    is_flat = all(offset is flat_position(dispatch.loops) for offset in full) and len(along) > 1
+    if inner and inner % width and is_flat and not sweep.reductions and not any(x.combiner for x in dispatch.results):
+        return width, 1  # vectors run on from one row into the next, so that the full tensors keep wide accesses
+    while axis and inner and width > 1 and not _has_aligned_streams(sweep, width):
+        width //= 2  # a vector cut into elements would leave gaps between neighbouring lanes
     width = width if jam[0] <= 2 else min(width, target.float_vector)  # registers are short
     while inner and width > 1 and (width >= 2 * inner or (width > target.float_vector and -inner % width > inner / 8)):
         width //= 2
-    return width, _TRANSPOSED_RUN if sweep.transposed and not target.is_cpu and (
-        inner or math.inf
-    ) > _TRANSPOSED_RUN else width
+    return width, _TRANSPOSED_RUN if sweep.transposed and (inner or math.inf) > _TRANSPOSED_RUN else width
 
 
 def _has_aligned_streams(sweep: Sweep, width: int) -> bool:
@@ -256,12 +237,3 @@ def _has_aligned_streams(sweep: Sweep, width: int) -> bool:
     own = [x for x in sweep.vector_accesses if x[0].symbols > set(sweep.rows)]
     aligned = {access: is_aligned(access, loop, width) for access, loop in own}
     return all(aligned.get(store, True) for store in stores) and any(aligned.values() or [True])
-
-
-def _takes_single_elements(sweep: Sweep, target: Target) -> bool:
-    """Searches and scattered stores gain nothing from vectors, and atomic updates coalesce only without them."""
-    if any(isinstance(node, Search) for node in scalar.walk(*sweep.dispatch.values)):
-        return True
-    results = sweep.dispatch.results
-    is_atomic = not target.is_cpu and any(result.combiner not in (None, REPLACE) for result in results)
-    return is_atomic or any(value.symbols & sweep.vector_loops for x in results for _, value in x.lookups)

@@ -11,14 +11,15 @@ from tilewright.graph.scalar import Load
 from tilewright.indexing.expression import ONE
 from tilewright.indexing.loops import Loops
 from tilewright.indexing.maps import flat_position, trip_count
+from tilewright.targets import Target
 
 _LEAST_REUSE = 64
 
 
-def transpose_filters(calls: list[Call]) -> list[Call]:
+def transpose_filters(calls: list[Call], target: Target) -> list[Call]:
     transposed = []
     for call in calls:
-        for number, (load, loops) in enumerate(_gathered(call.dispatch)):
+        for number, (load, loops) in enumerate(_gathered(call, target)):
             source = call.arguments[buffer_of(load)]
             buffer = Buffer(f"transposed{number}", load.dtype, trip_count(loops), Space.GLOBAL)
             if isinstance(source, Constant) and not any(
@@ -37,14 +38,16 @@ def transpose_filters(calls: list[Call]) -> list[Call]:
     return transposed
 
 
-def _gathered(dispatch: Dispatch) -> list[tuple[Load, Loops]]:
+def _gathered(call: Call, target: Target) -> list[tuple[Load, Loops]]:
     """Each such load, with its loops in the order that makes it contiguous."""
-    sweep = Sweep(dispatch)
-    if dispatch.contraction or len(sweep.reductions) != 1 or sweep.vector_axis or not sweep.rows:
+    sweep = Sweep(call.dispatch)
+    if call.dispatch.contraction or len(sweep.reductions) != 1 or sweep.vector_axis or not sweep.rows:
         return []
     (node,), along, found = sweep.reductions, sweep.rows[-1], []
     for load in scalar.loads(node):
-        is_reused = not trip_count(loop for loop in sweep.rows if loop not in load.symbols).is_below(_LEAST_REUSE)
-        if is_reused and along in load.symbols and load.map.indices[0].stride(along) is not ONE and not load.lookups:
+        uses = trip_count(loop for loop in sweep.rows if loop not in load.symbols)
+        is_free = target.is_cpu and isinstance(call.arguments[buffer_of(load)], Constant) and not load.map.bounds
+        is_gathered = along in load.symbols and load.map.indices[0].stride(along) is not ONE and not load.lookups
+        if is_gathered and (is_free or not uses.is_below(_LEAST_REUSE)):
             found.append((load, tuple(loop for loop in (*node.loops, *sweep.rows) if loop in load.symbols)))
     return found

@@ -147,7 +147,8 @@ class Evaluator:
             case scalar.Load():
                 return self._joined([x for at in self.looked_up(node.lookups, point) for x in self._load(node, at)])
             case Search():
-                return self._joined([self._search(node, piece) for piece in point.pieces(1)])
+                groups = [point.pieces(1)] if self.target.is_cpu else [[piece] for piece in point.pieces(1)]
+                return self._joined([count for pieces in groups for count in self._search(node, pieces)])
             case Word():
                 return self._word(node, point)
             case Held():
@@ -200,20 +201,30 @@ class Evaluator:
                 piece = self._bound(symbol, self.builder.extract(value, piece.start - point.start, 1), piece)
             yield piece
 
-    def _search(self, node: Search, point: Point) -> Value:
-        """The count is built from its highest bit down, so that every lane takes the same number of steps."""
-        length = node.position.extent
+    def _search(self, node: Search, points: list[Point]) -> list[Value]:
+        """The count is built from its highest bit down, so that every lane takes the same number of steps.
+
+        A CPU halves the range instead. No branch then depends on data, and several searches advance together.
+        """
+        length, is_cpu = node.position.extent, self.target.is_cpu
         bits = next((n for n in range(_SEARCH_BITS) if length.is_below(1 << n)), _SEARCH_BITS)
-        bit = variable(f"bit{next(self.lane.serial_numbers)}", bits)
-        self.prefetch([node], [point])
-        count = self.builder.move(Value(node.dtype, mutable=True), self(scalar.literal(0, node.dtype), point))
+        bit, limit = variable(f"bit{next(self.lane.serial_numbers)}", bits), scalar.index_value(length)
+        self.prefetch([node], points)
+        zero = self(scalar.literal(0, node.dtype), points[0])
+        counts = [self.builder.move(Value(node.dtype, mutable=True), zero) for _ in points]
+        if is_cpu:
+            step = scalar.apply("shift_right", scalar.apply("shift_right", limit, scalar.index_value(bit)) + 1, 1)
+        else:
+            step = scalar.apply("shift_left", 1, scalar.index_value(bit.extent - 1 - bit))
+        is_inside = step > 0 if is_cpu else scalar.apply("less_equal", Held(counts[0]) + step, limit)
         with self.builder.loop(bit, ZERO, bit.extent, ONE):
             inner = self._nested()
-            longer = Held(count) + scalar.apply("shift_left", 1, scalar.index_value(bit.extent - 1 - bit))
-            with self.builder.when(inner(scalar.apply("less_equal", longer, scalar.index_value(length)), point)):
-                holds = Held(inner(node.condition, inner._bound(node.position, inner(longer - 1, point), point)))
-                self.builder.move(count, inner(scalar.select(holds, longer, Held(count)), point))
-        return count
+            with self.builder.when(inner(is_inside, points[0])):
+                for count, point in zip(counts, points, strict=True):
+                    longer = Held(count) + step
+                    holds = Held(inner(node.condition, inner._bound(node.position, inner(longer - 1, point), point)))
+                    self.builder.move(count, inner(scalar.select(holds, longer, Held(count)), point))
+        return counts
 
     def _nested(self) -> Evaluator:
         """For an inner block, whose values are not in scope after it."""

@@ -1,9 +1,11 @@
 """Host arrays, as kernels want them."""
 
+import ctypes
+import functools
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import ml_dtypes
 import numpy as np
@@ -11,22 +13,29 @@ import numpy as np
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
 
-_LINE_BYTES = 64
+_LINE_BYTES, _SMALL_BYTES = 64, 32 << 10
 _DLPACK_CUDA = 2
 
 
-def aligned_bytes(count: int) -> Array:
+def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """Uninitialised memory that starts on a cache line, so that no vector straddles two."""
+    count = math.prod(shape) * dtype.bytes
     try:
         raw = np.empty(count + _LINE_BYTES, np.uint8)
     except (MemoryError, ValueError):
         raise Error(f"there is not enough memory for {count} bytes; use smaller inputs") from None
-    start = -address_of(raw) % _LINE_BYTES
-    return raw[start : start + count]
+    return np.ndarray(shape, dtype.numpy, raw, -address_of(raw) % _LINE_BYTES)
 
 
-def empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    return aligned_bytes(math.prod(shape) * dtype.bytes).view(dtype.numpy).reshape(shape)
+def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+    """For results. Aligning a small one would take longer than its straddling vectors do."""
+    if math.prod(max(1, n) for n in shape) * dtype.bytes <= _SMALL_BYTES:
+        return functools.partial(np.empty, shape, dtype.numpy)
+    return functools.partial(empty, shape, dtype)
+
+
+def aligned_bytes(count: int) -> Array:
+    return empty((count,), DType.UINT8)
 
 
 def aligned(array: Array) -> Array:
@@ -41,7 +50,15 @@ def aligned_copy(array: Array) -> Array:
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times as fast, but not for every array
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+def is_plain(value: object) -> TypeGuard[Array]:
+    """A quick test that most arrays pass, and after which `to_host` has nothing to do."""
+    return type(value) is np.ndarray and value.flags.carray and value.dtype.isnative
 
 
 def is_torch(value: object) -> bool:
@@ -58,6 +75,8 @@ def is_on_gpu(value: Any) -> bool:
 
 def to_host(value: Any) -> Array:
     """Without a copy, if the value is a row-major array in host memory."""
+    if is_plain(value):
+        return value
     if is_torch(value):
         torch, value = sys.modules["torch"], value.detach().cpu()
         value = (

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -31,9 +32,15 @@ class Binding:
     def output_shapes(self) -> list[tuple[int, ...]]:
         return [tuple(map(self, output.shape)) for output in self.program.outputs]
 
+    @cached_property
+    def _allocators(self) -> list[Callable[[], Array]]:
+        return [
+            arrays.allocator(shape, x.dtype) for shape, x in zip(self.output_shapes, self.program.outputs, strict=True)
+        ]
+
     def empty_outputs(self) -> list[Array]:
         """Uninitialised, in host memory."""
-        return [arrays.empty(shape, x.dtype) for shape, x in zip(self.output_shapes, self.program.outputs, strict=True)]
+        return list(map(operator.call, self._allocators))
 
     @cached_property
     def slot_offsets(self) -> list[int]:

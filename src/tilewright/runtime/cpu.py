@@ -9,7 +9,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.dtypes import Array
 from tilewright.program import Program
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
@@ -35,6 +34,18 @@ def link(objects: Iterable[bytes], *exports: str) -> Any:
     return builder.link(_linker(), f"program{next(_library_numbers)}")
 
 
+class _Workspace:
+    def __init__(self) -> None:
+        self._memory = arrays.aligned_bytes(0)
+        self.binding: Binding | None = None
+        self.slots: list[int] = []
+
+    def lay_out(self, binding: Binding) -> None:
+        if self._memory.size < binding.slot_offsets[-1]:
+            self._memory = arrays.aligned_bytes(binding.slot_offsets[-1])
+        self.binding, self.slots = binding, binding.slot_addresses(arrays.address_of(self._memory))
+
+
 class CpuExecutable:
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -42,26 +53,18 @@ class CpuExecutable:
         self.plan_address: int = self._library["plan"]
         self._plan = on_pool(self._library, "plan")
         self.constants = list(map(arrays.address_of, program.constants))
-        self._workspaces: list[tuple[Array, int]] = []  # not in use; concurrent calls each take their own
-
-    def _take_workspace(self, size: int) -> tuple[Array, int]:
-        try:
-            workspace, address = self._workspaces.pop()
-            if workspace.size >= size:
-                return workspace, address
-        except IndexError:
-            pass
-        workspace = arrays.aligned_bytes(size)
-        return workspace, arrays.address_of(workspace)
+        self._workspaces: list[_Workspace] = []  # not in use; concurrent calls each take their own
 
     def run(self, binding: Binding, inputs: Sequence[Any]) -> list[Any]:
-        inputs = list(map(arrays.to_host, inputs))
-        outputs = binding.empty_outputs()
-        workspace, base = self._take_workspace(binding.slot_offsets[-1])
-        self.run_at(
-            binding, [*map(arrays.address_of, inputs + outputs), *self.constants, *binding.slot_addresses(base)]
-        )
-        self._workspaces.append((workspace, base))
+        inputs, outputs = list(map(arrays.to_host, inputs)), binding.empty_outputs()
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            workspace = _Workspace()
+        if workspace.binding is not binding:
+            workspace.lay_out(binding)
+        self.run_at(binding, [*map(arrays.address_of, inputs + outputs), *self.constants, *workspace.slots])
+        self._workspaces.append(workspace)
         return outputs
 
     def run_at(self, binding: Binding, addresses: list[int], stream: int = 0) -> None:

@@ -26,9 +26,20 @@ from tilewright.graph.combiners import State, combine, empty_state
 from tilewright.graph.folds import Scan, carried_with
 from tilewright.graph.ir import REPLACE
 from tilewright.graph.scalar import Apply, Check, Literal, Load, Reduction, Scalar
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, round_up, variable
+from tilewright.indexing.expression import (
+    ONE,
+    ZERO,
+    Index,
+    Symbol,
+    ceil_divide,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    variable,
+)
 from tilewright.indexing.loops import Loops, Run
-from tilewright.indexing.maps import Bound, Bounds, flat_position, trip_count
+from tilewright.indexing.maps import Bound, Bounds, flat_position, symbols_of, trip_count
 from tilewright.tile import grid
 from tilewright.tile.ir import Assign, Block, Combine, Fragment, Let, Loop, Role, Statement, Store, When, Workgroup
 
@@ -107,20 +118,14 @@ class _Generator:
         self.layout, self.rows = schedule.layout, schedule.run(schedule.sweep.rows, 0)
         self.turns = self.config.workgroup[0] // self.layout.shape[0]
         self.group = variable("row_tile", ceil_divide(self.rows.extent, self.config.workgroup[0]))
-        self.block = self.group
-        if self.turns > 1:
-            self.block = variable("row_block", ceil_divide(self.rows.extent, self.layout.shape[0]))
+        self.block: Index = self.group  # of rows, that the lanes hold at once
         self.known: dict[Scalar, Scalar] = {}  # the reductions that earlier passes have finished
         self.stash: dict[Scalar, Scalar] = {}  # where staged memory has what the first pass loaded
         self.staged: tuple[Buffer, ...] = ()
 
     def workgroup(self) -> Workgroup:
         dispatch, group, passes = self.dispatch, self.group, self.schedule.sweep.passes
-        scan = self.schedule.sweep.scan
-        program = tuple(self._scan(scan) if scan else (statement for x in passes for statement in self._pass(x)))
-        if self.turns > 1:
-            stop = minimum((group + 1) * self.turns, self.block.extent)
-            program = (Loop(self.block, stop, program, group * self.turns),)
+        program = self._in_turns() if self.turns > 1 else self._program(group)
         loops = [dispatch.split, group] if dispatch.split else [group]
         number = grid.workgroup_number(loops, self.schedule.target.most_workgroups)
         role = Role("all", self.schedule.subgroups, grid.over_tiles(loops, number, program))
@@ -128,6 +133,38 @@ class _Generator:
         occupancy = None if self.config.jam == (1, 1) else self.config.occupancy
         extents = self.rows.extent, *(self.schedule.run(x.loops, 1).extent for x in passes)
         return Workgroup(dispatch.parameters, number, (role,), self.staged, occupancy=occupancy, extents=extents)
+
+    def _program(self, block: Index) -> Block:
+        self.block, self.known, sweep = block, {}, self.schedule.sweep
+        return tuple(self._scan(sweep.scan) if sweep.scan else (x for work in sweep.passes for x in self._pass(work)))
+
+    def _in_turns(self) -> Block:
+        """A CPU's blocks of rows. The innermost rows get loops of their own, which keeps divisions out of them."""
+        (*outer, inner), height = self.rows.shape or (ONE,), self.layout.shape[0]
+        if inner % height is not ZERO or inner // height is ONE:
+            outer, inner = [], self.rows.extent
+        line, length = variable("row_line", product(outer)), ceil_divide(inner, height)
+        start = self.group * self.turns
+        stop, first = minimum(start + self.turns, line.extent * length), line % line.extent * length
+        body = []
+        for count in (ONE, length - 2, ONE) if self._has_edges(length) else (length,):
+            if count is not ZERO:
+                block = variable(f"row_block{len(body)}", count)
+                program = self._program(first + block % count)
+                body.append(Loop(block, minimum(stop - first, count), program, maximum(start - first, 0)))
+                first += count
+        return (Loop(line, ceil_divide(stop, length), tuple(body), start // length),) if outer else tuple(body)
+
+    def _has_edges(self, blocks: Index) -> bool:
+        """Whether the first and the last vector of a row are best written out, so that the others test nothing."""
+        sweep = self.schedule.sweep
+        if sweep.vector_axis or (blocks.constant or 0) < 2:
+            return False
+        return any(
+            loop in symbols_of(access.map.bounds) or not access.map.indices[0].stride(loop)
+            for access, loop in sweep.vector_accesses
+            if not access.lookups
+        )
 
     def _step(self, loops: Loops, number: Index) -> _Step:
         runs = self.rows, self.schedule.run(loops, 1)
@@ -229,7 +266,9 @@ class _Generator:
             yield Assign(state[0], self._cheapened(total))
             return
         states: list[State] = [tuple(map(step.masked, term, empty)) for step, term in zip(steps, terms, strict=True)]
-        values = tuple(map(self._cheapened, combine(node.combiner, [state, *states], not self.schedule.target.is_cpu)))
+        is_cpu = self.schedule.target.is_cpu  # which tests only the first operand of a maximum for NaN
+        states = [*states, state] if is_cpu and len(state) == 1 else [state, *states]
+        values = tuple(map(self._cheapened, combine(node.combiner, states, not is_cpu)))
         if len(state) > 1:  # each new value needs all the old ones
             following = tuple(self._fragment(f"next_{fragment}", fragment) for fragment in state)
             yield from map(Assign, following, values)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.graph import limits, scalar
-from tilewright.graph.ir import Tensor, compute
+from tilewright.graph.hints import is_for_cpu
+from tilewright.graph.ir import REPLACE, Assembled, Tensor, compute
 from tilewright.graph.ops import control, scans, sorting, views
 from tilewright.graph.ops.arranging import row, stack
 from tilewright.graph.ops.elementwise import cast, is_nan, pointwise, widen
 from tilewright.graph.ops.reductions import reduce
+from tilewright.graph.ops.scatters import scattered_piece
 from tilewright.graph.scalar import Scalar, index_value
 from tilewright.indexing.expression import ONE, ZERO, Index
 from tilewright.indexing.maps import Bound, Shape, row_major_strides
@@ -27,7 +29,12 @@ def true_positions(flags: Tensor, name: str) -> Tensor:
     """In the flattened tensor, in order."""
     flags = views.reshape(flags, [flags.size])
     count = control.read_size(reduce("add", cast(flags, DType.INT64), [0], keep_axes=False), name)
-    return sorting.insertion_points(_running_count(flags), counting(count), after_equals=True)
+    totals = _running_count(flags)
+    if not is_for_cpu.get():
+        return sorting.insertion_points(totals, counting(count), after_equals=True)
+    places = pointwise(lambda flag, total: scalar.select(flag, total - 1, -1), flags, totals)
+    piece = scattered_piece(REPLACE, (count,), counting(flags.size), lambda at: [places.read(at)])
+    return Assembled(DType.INT64, (count,), (piece,))
 
 
 def coordinates(positions: Tensor, shape: Shape) -> Tensor:

@@ -2,6 +2,9 @@
 
 A sort is a few rounds of merging sorted runs. Each element bisects the runs that merge with its own, and the counts of
 what comes before it add up to its new place. So all elements move at once, for n log^2 n comparisons in all.
+
+A GPU merges many runs in a round, to save launches. A CPU merges two, to save comparisons, and where it can it makes
+each one a single instruction, by packing an element and its position into one integer.
 """
 
 from collections.abc import Callable
@@ -9,7 +12,8 @@ from collections.abc import Callable
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.folds import Search
-from tilewright.graph.ir import REPLACE, Assembled, Tensor, compute, new_loops, positions
+from tilewright.graph.hints import is_for_cpu
+from tilewright.graph.ir import REPLACE, Assembled, Piece, Structured, Tensor, compute, new_loops, positions
 from tilewright.graph.ops import views
 from tilewright.graph.ops.elementwise import common_type, is_nan, pointwise, widen
 from tilewright.graph.ops.reductions import reduce, reduce_over
@@ -17,13 +21,15 @@ from tilewright.graph.ops.scatters import scattered_piece
 from tilewright.graph.ops.views import At, with_axis
 from tilewright.graph.scalar import Load, Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
-from tilewright.indexing.expression import ONE, ZERO, Index, ceil_divide, minimum
+from tilewright.indexing.expression import ONE, ZERO, Index, as_index, ceil_divide, minimum, round_up
 from tilewright.indexing.maps import Bound, IndexMap, Shape
 
 Reader = Callable[[Tensor], Scalar]  # gives a tensor's element at one of the two places that are compared
 
 _FIRST_RUNS, _RUNS = 64, 8  # how many are merged at once; the first are single elements, and cheap to count
 _LONGEST_DYNAMIC_RUN = 1 << 18  # where the length is unknown, the last round merges all runs of this length
+_FIRST_PACKED_RUN, _VECTOR = 64, 8
+_POSITIONS = 1 << 32  # that the low half of a packed key can hold
 
 
 def _count(length: Index, holds: Callable[[Index], Scalar]) -> Scalar:
@@ -91,9 +97,67 @@ def _merged(order: Tensor, axis: int, is_less: Callable[[Reader, Reader], Scalar
 
         return reduce_over("add", loops, _count(minimum(length, run), comes_first)) + scalar.index_value(first)
 
-    ranks = compute(order.shape, rank)
-    piece = scattered_piece(REPLACE, order.shape, order, lambda at: [*at[:axis], ranks.read(at), *at[axis + 1 :]])
-    return Assembled(order.dtype, order.shape, (piece,))
+    return _moved(order, axis, compute(order.shape, rank))
+
+
+def _moved(x: Tensor, axis: int, ranks: Tensor) -> Tensor:
+    piece = scattered_piece(REPLACE, x.shape, x, lambda at: [*at[:axis], ranks.read(at), *at[axis + 1 :]])
+    return Assembled(x.dtype, x.shape, (piece,))
+
+
+def _stored(x: Structured) -> Tensor:
+    """Its readers cannot compute it again."""
+    return Assembled(x.dtype, x.shape, (Piece(x, x.axes, positions(x.axes)),))
+
+
+def _key(value: Scalar) -> Scalar:
+    """An int32 that is in the same order."""
+    if not value.dtype.is_float:
+        key = scalar.cast(value, DType.INT32)
+        return apply("xor", key, -(2**31)) if value.dtype is DType.UINT32 else key
+    magnitude = scalar.bitcast(apply("abs", value), DType.INT32)
+    return select(is_nan(value), 2**31 - 1, select(value < 0, -magnitude, magnitude))
+
+
+def _packed_order(x: Tensor, axis: int, descending: bool) -> Tensor:
+    """Keys that sort last pad the axis, so that where its length is known all runs are whole."""
+    length, run = x.shape[axis], _FIRST_PACKED_RUN
+    assume_nonnegative(_POSITIONS // 2 - length, f"an axis of {length} is too long to sort")
+    padded = round_up(length, run)
+    if length.constant:
+        rounds = ((length.constant - 1) // run).bit_length()
+        run = round_up(ceil_divide(length, 1 << rounds), _VECTOR).offset
+        padded = as_index(run << rounds)
+
+    def packed(at: At) -> Scalar:
+        key = _key(widen(x.read(at, inside := [Bound(at[axis], length)])))
+        key = select(scalar.within(inside), -1 - key if descending else key, 2**31 - 1)
+        return scalar.cast(key, DType.INT64) * _POSITIONS + scalar.index_value(at[axis])
+
+    keys = _merged_keys(_stored(compute(with_axis(x.shape, axis, padded), packed)), axis, 1, as_index(run))
+    while not padded.is_below(run + 1):
+        is_last = length.constant is None and run >= _LONGEST_DYNAMIC_RUN
+        keys, run = _merged_keys(keys, axis, run, ceil_divide(padded, run) if is_last else 2 * ONE), 2 * run
+        if is_last:
+            break
+    return compute(x.shape, lambda at: apply("and", keys.read(at), _POSITIONS - 1))
+
+
+def _merged_keys(keys: Tensor, axis: int, run: int, runs: Index) -> Tensor:
+    """No two are equal, so a key's place in its own run needs no search."""
+    length, loops = keys.shape[axis], new_loops([runs if run == 1 else runs - 1])
+
+    def rank(at: At) -> Scalar:
+        first, (other,) = at[axis] // (runs * run) * (runs * run), positions(loops)
+        start = first + (other if run == 1 else (at[axis] // run + 1 + other) % runs) * run
+
+        def is_less(step: Index) -> Scalar:
+            inside = [Bound(start + step, length)]
+            return scalar.within(inside) & (keys.read(with_axis(at, axis, start + step), inside) < keys.read(at))
+
+        return reduce_over("add", loops, _count(as_index(run), is_less)) + scalar.index_value(first + at[axis] % run)
+
+    return _moved(keys, axis, _stored(compute(keys.shape, rank)))  # within the scatter, one thread would do it all
 
 
 def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
@@ -103,6 +167,9 @@ def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
         low, high = (right, left) if descending else (left, right)
         return _is_less(widen(low(x)), widen(high(x)))
 
+    is_huge = (x.shape[axis] - _POSITIONS // 2).is_nonnegative
+    if is_for_cpu.get() and x.dtype.bytes <= 4 and not is_huge and not x.shape[axis].is_below(2):
+        return _packed_order(x, axis, descending)
     return order_by(x.shape, axis, is_less)
 
 
