@@ -56,6 +56,21 @@ def test_strides_flips_and_edges_of_any_size(cpu):
     check(proto, cpu, *([normal(2, 3, 5, width)] for width in (7, 32, 65)))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "dynamic"),
+    [((2, 37, 50), np.float32, False), ((3, 5, 33), np.float64, False), ((2, 19, 70), np.int8, True)],
+)
+def test_transposed_operands(cpu, shape, dtype, dynamic):
+    def function(b, x, y):
+        x, y = (b.Transpose(z, perm=[0, 2, 1]) for z in (x, y))
+        return [b.Add(x, y), b.Pad(x, [0, 1, 2, 0, 3, 4])]
+
+    x = (normal(*shape) * 20).astype(dtype)
+    turned = x.swapaxes(1, 2)
+    expected = [turned + turned[::-1], np.pad(turned, [(0, 0), (1, 3), (2, 4)])]
+    assert_all_close(run(cpu, function, x, x[::-1], dynamic=dynamic), expected, tolerance=0)
+
+
 def test_nothing_is_read_outside_an_input():
     """It lies between pages that cannot be read."""
     memory = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.float32).reshape(3, 1, 1, 8, -1)

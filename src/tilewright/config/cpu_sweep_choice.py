@@ -19,16 +19,19 @@ _REGISTERS_AT_ONCE, _SEARCHES_AT_ONCE = 4, 8
 _WORKGROUP_INSTRUCTIONS = 8192  # a microsecond or two, which repays handing it out
 _COSTLY_INSTRUCTIONS = 20  # of a function, or of a vector that is put together from its elements
 _LEAST_SHARE = 1 << 16  # elements of a split reduction
+_LEAST_SIDE = 4
 _LONG_COLUMN = 64
 _MOST_TAPS = 9  # that are written out
 
 
 def choose_cpu_config(sweep: Sweep, target: Target, sizes: Mapping[Symbol, int], jam: Pair) -> LoweringConfig:
-    axis, width = sweep.vector_axis, _width(sweep, target, jam)
+    side = _side_of_squares(sweep, target)
+    axis, width = sweep.vector_axis, side or _width(sweep, target, jam)
     thread, registers = ((width, 1), (1, width))[axis], max(1, width // target.float_vector)
     rows = count_at(Run(sweep.rows, thread[0]).extent, sizes)
-    # The passes of a short row wait for each other, so several rows go side by side.
-    down = max(1, min(_REGISTERS_AT_ONCE // registers, rows)) if axis and width > 1 and not sweep.scan else thread[0]
+    down = thread[0] * (side or 1)
+    if axis and width > 1 and not sweep.scan:  # the passes of a short row wait for each other, but rows do not
+        down = max(1, min(_REGISTERS_AT_ONCE // registers, rows))
     length = max(count_at(trip_count(x.loops), sizes) for x in sweep.passes)
     instructions = sum(map(_instructions, scalar.walk(*sweep.dispatch.values))) + len(sweep.dispatch.results)
     instructions *= registers * down // thread[0] * math.ceil(length / thread[1])
@@ -38,6 +41,7 @@ def choose_cpu_config(sweep: Sweep, target: Target, sizes: Mapping[Symbol, int],
         subgroup=(down, thread[1]),
         thread=thread,
         padding=(*thread, 1),
+        patch=(side, side) if side else None,
         jam=jam,
         stages=_steps_at_once(sweep) if jam == (1, 1) else 1,
         splits=max(1, min(4 * target.units * down // max(rows, down), length * down // _LEAST_SHARE)),
@@ -48,6 +52,14 @@ def _instructions(node: Scalar) -> int:
     if isinstance(node, Search) or (isinstance(node, Apply) and node.operation in TRANSCENDENTAL):
         return _COSTLY_INSTRUCTIONS
     return int(isinstance(node, Load | Apply))
+
+
+def _side_of_squares(sweep: Sweep, target: Target) -> int:
+    """0 unless operands are transposed in registers. With a few channels, shuffles or short vectors do as well."""
+    if not sweep.crosswise:
+        return 0
+    shortest = min(loop.extent.constant or target.float_vector for loop in sweep.rows[-2:])
+    return min(target.float_vector, 1 << (shortest - 1).bit_length()) if shortest >= _LEAST_SIDE else 0
 
 
 def _width(sweep: Sweep, target: Target, jam: Pair) -> int:

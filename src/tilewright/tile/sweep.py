@@ -38,10 +38,24 @@ from tilewright.indexing.expression import (
     round_up,
     variable,
 )
+from tilewright.indexing.layout import Layout
 from tilewright.indexing.loops import Loops, Run
 from tilewright.indexing.maps import Bound, Bounds, flat_position, symbols_of, trip_count
 from tilewright.tile import grid
-from tilewright.tile.ir import Assign, Block, Combine, Fragment, Let, Loop, Role, Statement, Store, When, Workgroup
+from tilewright.tile.ir import (
+    Assign,
+    Block,
+    Combine,
+    Fragment,
+    Let,
+    Loop,
+    Role,
+    Statement,
+    Store,
+    Transpose,
+    When,
+    Workgroup,
+)
 
 _UNROLL = 9  # loads of several steps in flight, on a GPU
 
@@ -120,7 +134,7 @@ class _Generator:
         self.group = variable("row_tile", ceil_divide(self.rows.extent, self.config.workgroup[0]))
         self.block: Index = self.group  # of rows, that the lanes hold at once
         self.known: dict[Scalar, Scalar] = {}  # the reductions that earlier passes have finished
-        self.stash: dict[Scalar, Scalar] = {}  # where staged memory has what the first pass loaded
+        self.stash: dict[Scalar, Scalar] = {}  # where loads have been put: staged memory, or a transposed square
         self.staged: tuple[Buffer, ...] = ()
 
     def workgroup(self) -> Workgroup:
@@ -158,7 +172,7 @@ class _Generator:
     def _has_edges(self, blocks: Index) -> bool:
         """Whether the first and the last vector of a row are best written out, so that the others test nothing."""
         sweep = self.schedule.sweep
-        if sweep.vector_axis or (blocks.constant or 0) < 2:
+        if sweep.vector_axis or self.schedule.squares or (blocks.constant or 0) < 2:
             return False
         return any(
             loop in symbols_of(access.map.bounds) or not access.map.indices[0].stride(loop)
@@ -190,6 +204,9 @@ class _Generator:
             first = len(self.known) + sum(map(len, totals.values()))
             totals[node] = tuple(self._fragment(f"total{first + n}", node) for n in range(len(node.children)))
             yield from map(Assign, totals[node], empty_state(node.combiner, node.dtype))
+
+        for number, load in enumerate(self.schedule.squares):
+            yield from self._transposing(f"square{number}", self._step((), ZERO).placed(load))
 
         is_first = work is self.schedule.sweep.passes[0]
         # A second reading starts at the end, which the cache is likeliest to have kept.
@@ -241,6 +258,12 @@ class _Generator:
             value, offset = self._step(work.loops, number).placed(load), number * size + flat_position(tile)
             self.stash[value] = read(buffer, offset)
             yield Store(self.layout, buffer, offset, (), value)
+
+    def _transposing(self, name: str, load: Scalar) -> Iterator[Statement]:
+        (down, across), columns = self.layout.axes
+        turned = Fragment(f"turned_{name}", load.dtype, Layout(((across, down), columns)))
+        self.stash[load] = square = self._fragment(name, load)
+        yield from (Assign(turned, load), Transpose(square, turned))
 
     def _fragment(self, name: str, like: Scalar) -> Fragment:
         return Fragment(name, like.dtype, self.layout)
