@@ -50,8 +50,9 @@ def aligned_copy(array: Array) -> Array:
 
 
 def address_of(array: Array) -> int:
+    """The first way is several times as fast, but takes no array that is empty or read-only."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times as fast, but not for every array
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return int(array.ctypes.data)
 

@@ -160,7 +160,7 @@ class _Generator:
         line, length = variable("row_line", product(outer)), ceil_divide(inner, height)
         start = self.group * self.turns
         stop, first = minimum(start + self.turns, line.extent * length), line % line.extent * length
-        body = []
+        body: list[Statement] = []
         for count in (ONE, length - 2, ONE) if self._has_edges(length) else (length,):
             if count is not ZERO:
                 block = variable(f"row_block{len(body)}", count)
