@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import enum
+import importlib
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilewright.errors import Error
 
 Array = NDArray[Any]
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """ml_dtypes takes longer to import than a saved model takes to start, so it waits until one of its types is met."""
+    scalar: type[np.generic] = getattr(np, name, None) or getattr(importlib.import_module("ml_dtypes"), name)
+    return np.dtype(scalar)
 
 
 class DType(enum.Enum):
@@ -30,10 +37,13 @@ class DType(enum.Enum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        self.bytes: int = self.numpy.itemsize
+        self.bytes: int = 2 if name == "bfloat16" else np.dtype(name).itemsize
         self.is_float = "float" in name
         self.is_signed = name.startswith("int")
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_type(self.value)
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:

@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
-import ml_dtypes
 import numpy as np
 
-from tilewright.dtypes import Array, DType
+from tilewright.dtypes import Array, DType, numpy_type
 from tilewright.errors import Error
 
 _LINE_BYTES, _SMALL_BYTES = 64, 32 << 10
@@ -98,7 +97,9 @@ def to_host(value: Any) -> Array:
 def to_stored(value: Any, outer_type: str) -> Any:
     """See `Signature.outer_type`. A value of another type stays as it is."""
     if outer_type != "complex":
-        value = np.array(value).astype(outer_type) if isinstance(value, list | tuple | int | float) else value
+        value = (
+            np.array(value).astype(numpy_type(outer_type)) if isinstance(value, list | tuple | int | float) else value
+        )
         is_coded = str(getattr(value, "dtype", "")).removeprefix("torch.") == outer_type
         return value.view(sys.modules["torch"].uint8 if is_torch(value) else np.uint8) if is_coded else value
     if is_torch(value):
@@ -114,7 +115,7 @@ def from_stored(value: Any, outer_type: str) -> Any:
         return torch.view_as_complex(value) if outer_type == "complex" else value.view(getattr(torch, outer_type))
     if outer_type == "complex":
         return value.view(np.result_type(value, np.complex64))[..., 0]
-    return value.view(getattr(ml_dtypes, outer_type))
+    return value.view(numpy_type(outer_type))
 
 
 def beside(array: Array, others: Sequence[Any]) -> Any:
