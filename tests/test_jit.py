@@ -123,6 +123,6 @@ def test_errors(action, message):
     ],
 )
 def test_only_a_softmax_is_taken_for_one(function, is_softmax):
-    graph = stablehlo.read(export(function, "4, 4"))({})
+    graph = stablehlo.read(export(function, "4, 4")).import_graph({})
     assert any(isinstance(tensor, Softmax) for tensor in graph.tensors()) == is_softmax
     check(function, normal(4, 4), target="cpu")

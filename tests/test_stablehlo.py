@@ -88,7 +88,7 @@ def test_sizes_keep_their_names_and_constraints():
 def test_a_scan_is_a_counted_loop_that_stacks_its_rows(reverse):
     exported = export(lambda x: lax.scan(lambda total, row: (total + row, total), x[0], x, reverse=reverse), "n, 3")
     with record_controls({}) as controls:
-        stablehlo.read(exported)({})
+        stablehlo.read(exported).import_graph({})
     (loop,) = controls
     assert (len(loop.stacks), loop.body.controls) == (1, [])
 

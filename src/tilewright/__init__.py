@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from tilewright.config.lowering import LoweringConfig
     from tilewright.explanation.explaining import explain
     from tilewright.jax_backend import jit
+    from tilewright.loading import load
 
-__all__ = ["Error", "LoweringConfig", "Model", "Outputs", "compile", "explain", "jit", "onnx_backend"]
+__all__ = ["Error", "LoweringConfig", "Model", "Outputs", "compile", "explain", "jit", "load", "onnx_backend"]
 __version__ = "0.1.0"
 _HOMES = {
     "LoweringConfig": "config.lowering",
     "compile": "api",
     "explain": "explanation.explaining",
     "jit": "jax_backend",
+    "load": "loading",
     "onnx_backend": "onnx_backend",
 }
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tilewright.dtypes import Array
 from tilewright.errors import Error
 from tilewright.frontends.onnx.importer import import_model, refuse_unsupported_ops
 from tilewright.frontends.onnx.interface import Form, input_signatures, open_inputs
+from tilewright.frontends.onnx.stored import OnnxModel
 from tilewright.graph.control import ValuesNeededError
 from tilewright.graph.ir import Graph
 from tilewright.model import Model, Outputs, as_array
@@ -26,7 +26,7 @@ Build = Callable[[Callable[[Mapping[str, int]], Graph]], Model]
 _MOST_MODELS = 32
 
 
-class _Deferred(Model):
+class Deferred(Model):
     """Its `outputs` and its `program` are empty, as not even the ranks of the results are known."""
 
     def __init__(self, source: "Source", inputs: tuple[Signature, ...], deciding: Collection[str]) -> None:
@@ -39,7 +39,7 @@ class _Deferred(Model):
         raise NotImplementedError
 
 
-class _ByForm(_Deferred):
+class _ByForm(Deferred):
     def _build(self, key: tuple[tuple[str, Form], ...]) -> Model:
         return replace(self._source, forms=dict(key)).model()
 
@@ -62,9 +62,9 @@ class _ByForm(_Deferred):
         return self._model_for(tuple(forms.items()))(*tensors)
 
 
-class _ByValue(_Deferred):
+class _ByValue(Deferred):
     def __init__(self, source: "Source", needed: ValuesNeededError) -> None:
-        super().__init__(source, input_signatures(source.proto, source.sizes, source.forms), needed.inputs)
+        super().__init__(source, input_signatures(source.stored.proto, source.sizes, source.forms), needed.inputs)
         self._sizes = needed.sizes
 
     def _build(self, key: tuple[Any, Any]) -> Model:
@@ -85,7 +85,7 @@ class _ByValue(_Deferred):
 class Source:
     """A model, and what has been settled about it so far."""
 
-    proto: onnx.ModelProto
+    stored: OnnxModel
     target: str
     device: str
     build: Build
@@ -94,10 +94,10 @@ class Source:
     values: Mapping[str, Array] = field(default_factory=dict)
 
     def model(self) -> Model:
-        if not self.forms and (names := open_inputs(self.proto)):
-            refuse_unsupported_ops(self.proto)
-            return _ByForm(self, input_signatures(self.proto, self.sizes, {}), names)
+        if not self.forms and (names := open_inputs(self.stored.proto)):
+            refuse_unsupported_ops(self.stored.proto)
+            return _ByForm(self, input_signatures(self.stored.proto, self.sizes, {}), names)
         try:
-            return self.build(lambda sizes: import_model(self.proto, {**self.sizes, **sizes}, self.forms, self.values))
+            return self.build(lambda sizes: import_model(self.stored, {**self.sizes, **sizes}, self.forms, self.values))
         except ValuesNeededError as needed:
             return _ByValue(self, needed)

@@ -34,9 +34,10 @@ ALIASES = {
 }
 SIMULATOR = "sim"
 _DEVICES = tuple(dict.fromkeys(target.device for target in TARGETS.values()))
+_X86_64_V3 = "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"
 _NEEDED_FEATURES = {
-    AVX512.name: ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd"),
-    AVX2.name: ("avx2", "fma", "f16c", "bmi2"),
+    AVX512.name: ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512cd", *_X86_64_V3),
+    AVX2.name: _X86_64_V3,
 }
 
 
@@ -86,7 +87,11 @@ def hardware_problem(target: Target) -> str | None:
             return str(error)
     if not target.triple.startswith(platform.machine()):
         return f"this machine is {platform.machine()}"
-    missing = [feature for feature in _NEEDED_FEATURES.get(target.name, ()) if not _host_features().get(feature)]
+    # On Arm the name of a processor switches on features that LLVM does not detect.
+    if target.name == NEON.name and target.processor not in (NEON.processor, llvm.get_host_cpu_name()):
+        return f"this CPU is no {target.processor}"
+    needed = *_NEEDED_FEATURES.get(target.name, ()), *(x[1:] for x in target.features.split(",") if x[:1] == "+")
+    missing = [feature for feature in dict.fromkeys(needed) if not _host_features().get(feature)]
     return f"this CPU lacks {', '.join(missing)}" if missing else None
 
 
@@ -104,9 +109,13 @@ def _present_card() -> Target:
     raise Error(f"no target serves {_card().name}: {problem}; use target='cpu'")
 
 
-def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
+def with_defaults(target_name: str | None, device: str | None) -> tuple[str, str | None]:
     name = target_name or os.environ.get("TILEWRIGHT_TARGET") or "auto"
-    device = device or os.environ.get("TILEWRIGHT_DEVICE") or None
+    return name, device or os.environ.get("TILEWRIGHT_DEVICE") or None
+
+
+def resolve(target_name: str | None, device: str | None) -> tuple[Target, str]:
+    name, device = with_defaults(target_name, device)
     if name not in TARGETS and name not in ALIASES:
         raise Error(f"there is no target {name!r}; use one of {', '.join([*ALIASES, *TARGETS])}")
     if device not in (None, *_DEVICES, SIMULATOR):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import os
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -18,6 +19,7 @@ from tilewright.program import CALL_SEED, Program, Signature
 from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding, Executable
 from tilewright.runtime.control import BrokenAssumptionError
+from tilewright.saved.contents import Contents, write
 
 _SHAPE = operator.attrgetter("shape")
 _MOST_BINDINGS = 256
@@ -48,6 +50,8 @@ class Outputs(tuple[Any, ...]):
 class Model:
     """Call it with the inputs, by position or by name. It is safe to call from several threads."""
 
+    contents: Callable[[], Contents]  # set by whoever knows the source
+
     def __init__(
         self,
         program: Program,
@@ -57,7 +61,7 @@ class Model:
         computed: Collection[str] = (),
     ) -> None:
         """`specialize` compiles for given sizes of inputs, and computed ones. Those in `computed` are fixed already."""
-        self._computed = computed
+        self.specialize, self._computed = specialize, computed
         self.program, self.target, self.device = program, program.target, device
         self.inputs, self.outputs = tuple(x for x in program.inputs if x.name != CALL_SEED), program.outputs
         self._output_names = tuple(x.name for x in self.outputs)
@@ -99,6 +103,12 @@ class Model:
             outputs = dict(_nested(zip(results, self.outputs, strict=True)))
             return Outputs(outputs.values(), tuple(outputs))
         return self._for_sizes(sizes, computed)._run(values, call_number, entropy)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `tilewright.load`. It replaces an older one whole, or not at all."""
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"cannot save to a {type(path).__name__}; pass a path")
+        write(path, self.contents())
 
     def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
         """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""

@@ -87,6 +87,10 @@ class Program:
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(dict.fromkeys(launch.kernel for segment in self.segments for launch in segment.launches))
 
+    @property
+    def all_constants(self) -> list[Array]:
+        return [constant for segment in self.segments for constant in segment.constants]
+
     def raise_fault(self, status: int) -> None:
         if status:
             raise Error(self.faults.get(status, "an earlier call reported a fault"))

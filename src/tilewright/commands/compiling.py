@@ -1,25 +1,36 @@
-"""Compile a source, and print its signature, its kernels and the time that it took."""
+"""Compile a source, perhaps save it, and print its signature, its kernels and the time that it took."""
 
 import argparse
 import time
 from typing import Any
 
 from tilewright import api
-from tilewright.commands.options import SOURCE_HELP, add_compile_options, add_json_option, as_json, compile_options
+from tilewright.commands.options import (
+    SOURCE_HELP,
+    add_compile_options,
+    add_json_option,
+    as_json,
+    compile_options,
+    refuse_overwriting,
+)
 from tilewright.explanation.facts import number_or_formula
 from tilewright.program import Launch, Signature
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.add_argument("-o", "--output", metavar="FILE.tw", help="save the model, for `run` or `tilewright.load`")
     add_compile_options(parser)
     add_json_option(parser)
 
 
 def execute(parsed: argparse.Namespace) -> int:
+    refuse_overwriting([parsed.output], [parsed.source])
     started = time.perf_counter()
     model = api.compile(parsed.source, **compile_options(parsed))
     seconds, program = time.perf_counter() - started, model.program
+    if parsed.output:
+        model.save(parsed.output)
     launches = [_launch(launch) for segment in program.segments for launch in segment.launches]
     if parsed.json:
         document = {

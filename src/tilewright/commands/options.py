@@ -14,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.frontends.miopen.lines import read_commands_file
 
 FAILED, INTERRUPTED = 1, 130
-SOURCE_HELP = 'an ONNX, .pt2 or StableHLO file, or a MIOpen driver line in quotes, such as "convbfp16 -n 32 -c 64 -F 4"'
+SOURCE_HELP = 'an ONNX, .pt2, StableHLO or .tw file, or a MIOpen driver line in quotes, such as "convbfp16 -n 32 -F 4"'
 
 
 def add_source_options(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Compile a source, call it once, and print a summary of its outputs."""
+"""Compile a source or load a saved model, call it once, and print a summary of its outputs."""
 
 import argparse
 import functools
@@ -19,8 +19,12 @@ from tilewright.commands.options import (
     whole_number,
 )
 from tilewright.dtypes import Array
+from tilewright.errors import Error
 from tilewright.indexing.expression import Symbol
+from tilewright.loading import load
 from tilewright.measurement.inputs import random_inputs
+from tilewright.model import Model
+from tilewright.saved.contents import is_saved
 
 _FIGURES = "minimum", "mean", "maximum"
 
@@ -42,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(parsed: argparse.Namespace) -> int:
     refuse_overwriting([parsed.output], [parsed.source, *(split_argument(x)[1] for x in parsed.input)])
-    model = api.compile(parsed.source, **compile_options(parsed))
+    model = _model(parsed)
     given = read_inputs(parsed.input, model.inputs)
     sizes = {
         extent: size
@@ -76,6 +80,18 @@ def execute(parsed: argparse.Namespace) -> int:
         print("output  {name}: {dtype}{shape}  ".format(**row) + ", ".join(figures))
     print(f"ran {model.target} code on {model.device}")
     return 0
+
+
+def _model(parsed: argparse.Namespace) -> Model:
+    options = compile_options(parsed)
+    if not is_saved(parsed.source):
+        return api.compile(parsed.source, **options)
+    target, device = options.pop("target"), options.pop("device")
+    if given := [name for name, value in options.items() if value and value != "auto"]:
+        raise Error(
+            f"a saved model keeps its own {given[0].replace('_', ' ')}; to change it, use `tilewright compile -o`"
+        )
+    return load(parsed.source, target=target, device=device)
 
 
 def _signature(name: str, array: Array) -> dict[str, Any]:

@@ -7,23 +7,38 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import uses_external_data
 
 from tilewright.errors import Error
-from tilewright.frontends.files import model_file
+from tilewright.files import model_file
+from tilewright.frontends.onnx.stored import OnnxModel, place
+from tilewright.frontends.onnx.wire import parse_model
+from tilewright.saved.weights import Weight
 
 _HOLDERS = {"Attribute", "Function", "Graph", "Node", "SparseTensor", "Tensor"}  # the messages that lead to tensors
 
 
-def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load_model(path: str | os.PathLike[str]) -> OnnxModel:
     with model_file(path) as file:
         try:
-            model: onnx.ModelProto = onnx.ModelProto.FromString(file.read())
+            model, found = parse_model(file)
         except DecodeError as error:
             raise Error(f"{os.fspath(path)!r} is not a whole ONNX model: {error}") from None
-    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors_in(model)):
-        tensor.raw_data, tensor.data_location = external_bytes(tensor, path), onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
-    return model
+    weights: dict[str, Weight] = {}
+    for tensor, data in zip(model.graph.initializer, found, strict=True):
+        if uses_external_data(tensor):
+            place(tensor, _take_external(tensor, path), weights)
+        elif data is not None:
+            place(tensor, data, weights)
+    for tensor in filter(uses_external_data, _tensors_in(model)):
+        tensor.raw_data = _take_external(tensor, path)
+    return OnnxModel(model, weights)
+
+
+def _take_external(tensor: onnx.TensorProto, path: str | os.PathLike[str]) -> bytes:
+    data, tensor.data_location = external_bytes(tensor, path), onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+    return data
 
 
 def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:

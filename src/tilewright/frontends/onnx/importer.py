@@ -12,6 +12,7 @@ from tilewright.frontends.onnx import functions, operators  # noqa: F401
 from tilewright.frontends.onnx.interface import Form, declare_inputs, flatten_outputs
 from tilewright.frontends.onnx.node import TRANSLATORS, callee_of, describe, domain_of, full_name, schema_of
 from tilewright.frontends.onnx.scope import Scope, Whole, all_nodes, opsets_of
+from tilewright.frontends.onnx.stored import OnnxModel
 from tilewright.frontends.onnx.values import Coded, Value, constant, tensors_in
 from tilewright.graph import limits
 from tilewright.graph.complex_graph import CodedGraph
@@ -22,10 +23,10 @@ _OLDEST_OPSET = 7
 
 
 def import_model(
-    model: onnx.ModelProto, sizes: Mapping[str, int], forms: Mapping[str, Form], values: Mapping[str, Array]
+    stored: OnnxModel, sizes: Mapping[str, int], forms: Mapping[str, Form], values: Mapping[str, Array]
 ) -> Graph:
     """The mappings fix some of the dynamic sizes, the forms of the open inputs, and the values of some, by name."""
-    opsets = opsets_of(model)
+    opsets = opsets_of(model := stored.proto)
     if not opsets or not model.graph.output:
         raise Error("the model has no opset or no outputs, so it is not a whole ONNX model")
     if repeated := [name for name, count in Counter(x.name for x in model.graph.output).items() if count > 1]:
@@ -35,8 +36,9 @@ def import_model(
     given = declare_inputs(model, sizes, forms)
     inputs = tuple(x for value in given.values() for x in tensors_in(value) if isinstance(x, Input))
     whole = Whole(inputs, _local_functions(model))
+    known = {name: Constant(x.unpacked(), name) for name, x in stored.weights.items()}
     with collect_assumptions() as assumptions:
-        results = Scope(whole, opsets).run(model.graph, {name: _fixed(x, values) for name, x in given.items()})
+        results = Scope(whole, opsets).run(model.graph, known | {name: _fixed(x, values) for name, x in given.items()})
     outputs = list(flatten_outputs({x.name: result for x, result in zip(model.graph.output, results, strict=True)}))
     outer_types = {name: value.form.name for name, value in given.items() if isinstance(value, Coded)}
     return CodedGraph(

@@ -53,7 +53,8 @@ class Scope:
         iterations = self.iterations if iteration is None else (*self.iterations, iteration)
         inner = dataclasses.replace(self, values=self.values.new_child(), iterations=iterations)
         for proto in (*graph.initializer, *graph.sparse_initializer):
-            name = initializer_name(proto)
+            if (name := initializer_name(proto)) in inputs:
+                continue
             try:
                 inner.values[name] = constant(array_of(proto), name)
             except Error as error:

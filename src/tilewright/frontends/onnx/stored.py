@@ -1,9 +1,57 @@
-"""An ONNX model as a compiled model keeps it."""
+"""An ONNX model with the data of its large initializers kept apart, in arrays.
 
-from typing import NamedTuple
+Protobuf frees a message only as a whole, and gives its bytes only as copies, so it would hold a second set of weights.
+"""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 import onnx
 
+from tilewright.dtypes import Array, DType
+from tilewright.runtime import arrays
+from tilewright.saved.contents import Portable
+from tilewright.saved.weights import Weight
 
-class OnnxModel(NamedTuple):
+_LEAST_BYTES = 4096
+_TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+
+
+@dataclass
+class OnnxModel:
     proto: onnx.ModelProto
+    weights: Mapping[str, Weight]  # their initializers are still listed, but have no data
+
+    @staticmethod
+    def of(proto: onnx.ModelProto) -> OnnxModel:
+        """A copy, as a later call may read it again, whatever the caller has done to it since."""
+        bare, weights = onnx.ModelProto(**_fields(proto, "graph")), dict[str, Weight]()
+        bare.graph.CopyFrom(onnx.GraphProto(**_fields(proto.graph, "initializer")))
+        for tensor in proto.graph.initializer:
+            place(bare.graph.initializer.add(**_fields(tensor, "raw_data")), tensor.raw_data, weights)
+        return OnnxModel(bare, weights)
+
+    @staticmethod
+    def restore(source: Portable) -> OnnxModel:
+        return OnnxModel(onnx.ModelProto.FromString(source.graph), source.weights)
+
+    def portable(self) -> Portable:
+        return Portable("onnx", self.proto.SerializeToString(), self.weights)
+
+
+def _fields(message: Any, left_out: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != left_out}
+
+
+def place(tensor: onnx.TensorProto, data: bytes | Array, weights: dict[str, Weight]) -> None:
+    """Data that does not fit goes to the tensor too, for the importer to report."""
+    dtype, shape = _TYPES.get(tensor.data_type), tuple(tensor.dims)
+    if dtype and min(shape, default=0) > 0 and _LEAST_BYTES <= len(data) == math.prod(shape) * dtype.bytes:
+        weights[tensor.name] = Weight.of(arrays.aligned(np.frombuffer(data, dtype.numpy).reshape(shape)))
+    elif len(data):
+        tensor.raw_data = bytes(data)

@@ -2,11 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.graph.ir import Graph
+from tilewright.frontends.content import Importable
+from tilewright.saved.contents import Portable
 
 SUFFIXES = ".mlir", ".mlirbc", ".stablehlo"
 
@@ -24,9 +24,10 @@ def require_jax() -> None:
         raise Error(f"StableHLO and JAX programs need JAX; run pip install 'tilewright[jax]' ({error})") from None
 
 
-def read(source: Any) -> Callable[[Mapping[str, int]], Graph]:
-    """A function that imports the program with some sizes fixed."""
+def read(source: Any) -> Importable:
     require_jax()
-    from tilewright.frontends.stablehlo.sources import read_exported, read_file
+    from tilewright.frontends.stablehlo.sources import read_exported, read_file, restore
 
+    if isinstance(source, Portable):
+        return restore(source)
     return read_file(source) if isinstance(source, str | os.PathLike) else read_exported(source)

@@ -43,17 +43,20 @@ stablehlo.register_stablehlo_passes()
 def read_main(content: bytes, label: str) -> Block:
     """`content` is text or bytecode, and `label` says where it came from."""
     with mlir.make_ir_context() as context:
-        context.allow_unregistered_dialects = True
         try:
-            if content.startswith(_BYTECODE):
-                module = stablehlo.deserialize_portable_artifact(context, content)
-            else:
-                limits.BRACKETS.check(_bracket_depth(content), label)
-                module = ir.Module.parse(content.decode())
+            module = parse_module(context, content, label)
             _run_pass(module, "stablehlo-legalize-deprecated-ops{fail-on-unused=false}")
         except (ir.MLIRError, ValueError) as error:
             raise Error(f"{label} is not StableHLO that jaxlib can read: {error}") from None
         return with_softmaxes(_Reader(module, label).main(), {})
+
+
+def parse_module(context: Any, content: bytes, label: str) -> Any:
+    context.allow_unregistered_dialects = True
+    if content.startswith(_BYTECODE):
+        return stablehlo.deserialize_portable_artifact(context, content)
+    limits.BRACKETS.check(_bracket_depth(content), label)
+    return ir.Module.parse(content.decode())
 
 
 def _bracket_depth(text: bytes) -> int:

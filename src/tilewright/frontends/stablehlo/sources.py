@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,12 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
-from tilewright.frontends.files import model_file
+from tilewright.files import model_file
+from tilewright.frontends.content import Importable
 from tilewright.frontends.stablehlo.blocks import Block
 from tilewright.frontends.stablehlo.call import Scope
 from tilewright.frontends.stablehlo.reader import read_main
+from tilewright.frontends.stablehlo.stored import as_bytecode, cut_out_constants, joined
 from tilewright.graph import scalar
 from tilewright.graph.complex_graph import ComplexGraph
 from tilewright.graph.ir import Graph, Input, Tensor, name_new_ops
@@ -21,6 +23,7 @@ from tilewright.graph.ops import views
 from tilewright.graph.ops.complexes import Parts, join_parts, split_parts
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import as_index, size
+from tilewright.saved.contents import Portable
 
 PLATFORM = "tilewright"  # JAX has no rules of its own for it, and so uses those that every platform understands
 
@@ -32,26 +35,40 @@ class _Argument(NamedTuple):
     is_used: bool = True
 
 
-def read_file(path: str | os.PathLike[str]) -> Callable[[Mapping[str, int]], Graph]:
+def read_file(path: str | os.PathLike[str]) -> Importable:
     with model_file(path) as file:
-        block = read_main(file.read(), repr(os.fspath(path)))
+        block = read_main(content := file.read(), repr(os.fspath(path)))
     arguments = []
     for number, x in enumerate(block.arguments.values()):
         shape = tuple(f"arg{number}[{axis}]" if n is None else n for axis, n in enumerate(x.shape))
         arguments.append(_Argument(x.dtype, x.parts, shape))
-    return functools.partial(_import_main, block, arguments, None)
+    return _importable(content, block, arguments, None)
 
 
-def read_exported(exported: Any) -> Callable[[Mapping[str, int]], Graph]:
+def read_exported(exported: Any) -> Importable:
     """The model takes every leaf of the arguments, though the program lacks those that it does not use."""
     if exported.nr_devices != 1:
         raise Error(f"{exported.fun_name} was exported for {exported.nr_devices} devices; export it for one")
-    block = read_main(bytes(exported.mlir_module_serialized), f"the function {exported.fun_name}")
+    block = read_main(content := bytes(exported.mlir_module_serialized), f"the function {exported.fun_name}")
     platforms, kept = exported.platforms, exported.module_kept_var_idx
     arguments = [_argument(x, number in kept) for number, x in enumerate(exported.in_avals)]
     preferred = next(name for name in (PLATFORM, "cpu", *platforms) if name in platforms)
     platform = platforms.index(preferred) if len(platforms) > 1 else None
-    return functools.partial(_import_main, block, arguments, platform)
+    return _importable(content, block, arguments, platform)
+
+
+def restore(source: Portable) -> Importable:
+    content, given = joined(source.graph, source.weights), source.details["arguments"]
+    arguments = [_Argument(DType(dtype), parts, tuple(shape), is_used) for dtype, parts, shape, is_used in given]
+    return _importable(content, read_main(content, "the saved program"), arguments, source.details["platform"])
+
+
+def _importable(content: bytes, main: Block, arguments: list[_Argument], platform: int | None) -> Importable:
+    details = {"arguments": [[str(x.dtype), *x[1:]] for x in arguments], "platform": platform}
+    return Importable(
+        functools.partial(_import_main, main, arguments, platform),
+        lambda: Portable("stablehlo", *cut_out_constants(as_bytecode(content), main), details),
+    )
 
 
 def is_key(value: Any) -> bool:

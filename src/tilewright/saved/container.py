@@ -1,0 +1,84 @@
+"""A document and its arrays, in one file that is mapped into memory.
+
+    prefix | header: the document and the arrays' places, as JSON | arrays, each on a 64-byte boundary
+
+The prefix is the same in every version of the format, so any release can tell a newer file from a damaged one.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import shutil
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import Array, DType
+from tilewright.errors import Error
+from tilewright.files import model_file, replacing
+
+VERSION = 1
+_MAGIC = b"\x89TILEW\r\n"
+_PREFIX = struct.Struct("<8sIIQ")  # the magic, the checksum of all that follows, the version, the header's bytes
+_CHECKED_FROM = 12
+_ALIGNMENT = 64
+
+
+def _padding(count: int) -> bytes:
+    return bytes(-count % _ALIGNMENT)
+
+
+def _pieces(document: Any, arrays: Sequence[Array]) -> Iterator[Any]:
+    places, end = [], 0
+    for array in arrays:
+        places.append({"offset": end, "type": str(DType.of(array.dtype)), "shape": array.shape})
+        end += array.nbytes + len(_padding(array.nbytes))
+    header = json.dumps({"arrays": places, "document": document}, separators=(",", ":")).encode()
+    yield _PREFIX.pack(_MAGIC, 0, VERSION, len(header))[_CHECKED_FROM:] + header + _padding(_PREFIX.size + len(header))
+    for array in arrays:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        yield _padding(array.nbytes)
+
+
+def write(path: str | os.PathLike[str], document: Any, arrays: Sequence[Array]) -> None:
+    destination, checksum = Path(os.path.realpath(path)), 0
+    try:
+        if destination.exists() and not destination.is_file():
+            raise OSError("it is not a regular file")
+        with replacing(destination) as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(destination, file.name)
+            file.seek(_CHECKED_FROM)
+            for piece in _pieces(document, arrays):
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            file.seek(0)
+            file.write(_PREFIX.pack(_MAGIC, checksum, 0, 0)[:_CHECKED_FROM])
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise Error(f"cannot write {os.fspath(path)!r}: {error.strerror or error}") from None
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Any, list[Array]]:
+    """The arrays are read-only views of the file."""
+    name = repr(os.fspath(path))
+    with model_file(path) as file:
+        if not (prefix := file.read(_PREFIX.size)) or not _MAGIC.startswith(prefix[: len(_MAGIC)]):
+            raise Error(f"{name} is not a saved model; make one with `model.save` or `tilewright compile -o`")
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    _, checksum, version, header_bytes = _PREFIX.unpack(prefix.ljust(_PREFIX.size, b"\xff"))
+    if len(prefix) < _PREFIX.size or zlib.crc32(content[_CHECKED_FROM:].data) != checksum:
+        raise Error(f"{name} is damaged or cut short: its {content.size} bytes fail their checksum; copy it again")
+    if version > VERSION:
+        raise Error(f"{name} has format version {version}, and this release reads up to {VERSION}; upgrade tilewright")
+    end = _PREFIX.size + header_bytes
+    header, data = json.loads(content[_PREFIX.size : end].tobytes()), content[end + len(_padding(end)) :]
+    return header["document"], [
+        np.ndarray(x["shape"], DType(x["type"]).numpy, data, x["offset"]) for x in header["arrays"]
+    ]
