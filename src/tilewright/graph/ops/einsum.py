@@ -1,8 +1,10 @@
 """Products in index notation, taken two operands at a time from the left."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from tilewright.dtypes import DType
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
 from tilewright.graph.ops.contractions import sum_of_products
 from tilewright.graph.ops.elementwise import cast, common_type, widen
@@ -17,7 +19,8 @@ class Term(NamedTuple):
     labels: Sequence[Hashable]  # one for each axis; a repeated one takes a diagonal
 
 
-def _combine(terms: Sequence[Term], kept: Sequence[Hashable]) -> Term:
+def sum_over_labels(terms: Sequence[Term], kept: Sequence[Hashable]) -> Term:
+    """Of one term or the product of two, over the labels that are not kept. The result is not yet rounded."""
     extents: dict[Hashable, Index] = {}
     for x, labels in terms:
         for label, extent in zip(labels, x.shape, strict=True):
@@ -32,9 +35,17 @@ def _combine(terms: Sequence[Term], kept: Sequence[Hashable]) -> Term:
             x.read(ZERO if n is ONE else place[label] for label, n in zip(labels, x.shape, strict=True))
             for x, labels in terms
         ]
+        if values[0].dtype is DType.BOOL:
+            return reduce_over("or", loops, functools.reduce(Scalar.__and__, values))
         return sum_of_products(loops, *values) if values[1:] else reduce_over("add", loops, widen(values[0]))
 
-    return Term(cast(compute([extents[label] for label in kept], element), common_type(*(x for x, _ in terms))), kept)
+    return Term(compute([extents[label] for label in kept], element), kept)
+
+
+def _combine(terms: Sequence[Term], kept: Sequence[Hashable]) -> Term:
+    dtype = common_type(*(x for x, _ in terms))
+    result, labels = sum_over_labels(terms, kept)
+    return Term(cast(result, dtype), labels)
 
 
 def einsum(terms: Sequence[Term], output: Sequence[Hashable]) -> Tensor:

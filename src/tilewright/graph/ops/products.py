@@ -4,18 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.dtypes import DType
-from tilewright.graph.ir import Tensor, compute, new_loops, positions
+from tilewright.graph.ir import Tensor, new_loops
 from tilewright.graph.ops import convolutions, slices, views
 from tilewright.graph.ops.arranging import merge_axes, move_axis, split_axis
-from tilewright.graph.ops.contractions import sum_of_products
+from tilewright.graph.ops.einsum import Term, sum_over_labels
 from tilewright.graph.ops.elementwise import common_type
-from tilewright.graph.ops.reductions import reduce_over
-from tilewright.graph.ops.views import At
 from tilewright.graph.ops.windows import Window, output_sizes
-from tilewright.graph.scalar import Load, Scalar, literal
+from tilewright.graph.scalar import Load, literal
 from tilewright.graph.sizes import assume_equal
-from tilewright.indexing.expression import ONE, ZERO, Index, as_index
+from tilewright.indexing.expression import ONE, ZERO, as_index
 
 
 class Pairing(NamedTuple):
@@ -28,25 +25,13 @@ class Pairing(NamedTuple):
 def contract(left: Tensor, right: Tensor, summed: Pairing, batch: Pairing = Pairing()) -> Tensor:  # noqa: B008
     """The result has the batch axes, then the others of `left`, then those of `right`. It is not yet rounded."""
     problem = f"cannot multiply {list(left.shape)} by {list(right.shape)}: the paired sizes must agree"
-
-    def paired(pairing: Pairing) -> list[Index]:
-        return [assume_equal(left.shape[a], right.shape[b], problem) for a, b in zip(*pairing, strict=True)]
-
-    def reader(x: Tensor, side: int) -> Tensor:
-        shared = [*batch[side], *summed[side]]
-        return views.transpose(x, [*shared, *(axis for axis in range(x.rank) if axis not in shared)])
-
-    outer, loops = paired(batch), new_loops(paired(summed))
-    rows, columns, skipped = reader(left, 0), reader(right, 1), len(outer) + len(loops)
-
-    def element(at: At) -> Scalar:
-        shared, end = (*at[: len(outer)], *positions(loops)), rows.rank - len(loops)
-        x, y = rows.read([*shared, *at[len(outer) : end]]), columns.read([*shared, *at[end:]])
-        return (
-            reduce_over("or", loops, x & y) if common_type(left, right) is DType.BOOL else sum_of_products(loops, x, y)
-        )
-
-    return compute([*outer, *rows.shape[skipped:], *columns.shape[skipped:]], element)
+    common_type(left, right)
+    labels = [list(range(left.rank)), list(range(left.rank, left.rank + right.rank))]
+    for own, other in [*zip(*batch, strict=True), *zip(*summed, strict=True)]:
+        assume_equal(left.shape[own], right.shape[other], problem)
+        labels[1][other] = own
+    kept = [*batch.left, *(label for side in labels for label in side if label not in summed.left)]
+    return sum_over_labels([Term(left, labels[0]), Term(right, labels[1])], kept).tensor
 
 
 def groups_to_channels(x: Tensor, groups: int) -> Tensor:
