@@ -70,7 +70,7 @@ def test_arms_may_differ_in_size_and_only_one_runs(where):
     ]:
         for pair in zip(model(selector, x, [index]), [*expected, 6 * x], strict=True):
             assert_close(*pair)
-    with pytest.raises(tilewright.Error, match="take: an index is out of range"):
+    with pytest.raises(tilewright.Error, match=r"an index .* is out of range.* in take"):
         model(2, x, [9])
     assert_close(model(0, x[:2], [0])[0], 2 * x[:2])
 
@@ -136,7 +136,7 @@ def test_computed_sizes_that_break_an_assumption_get_their_own_code(where):
     model = build(where, function, ["int64", 2], ["int64", "n"])
     assert model([1, 2], [10, 20, 30])[0].tolist() == [10, 21, 32]
     assert model([1, 0], [10, 20, 30])[0].tolist() == [10, 20, 30]
-    with pytest.raises(tilewright.Error, match=r"@count\[0\] = 2: cannot broadcast"):
+    with pytest.raises(tilewright.Error, match=r"@count\[0\] = 2 \(cannot broadcast"):
         model([1, 1], [10, 20, 30])
 
 
@@ -147,7 +147,7 @@ def test_a_computed_size_that_is_negative_or_too_large(where):
     model = build(where, function, ["int64", 3])
     with pytest.raises(tilewright.Error, match="negative size"):
         model([2, -1, 3])
-    with pytest.raises(tilewright.Error, match="memory"):
+    with pytest.raises(tilewright.Error, match=r"memory|elements; the limit"):
         model([2**30, 2**30, 16])
     assert model([2, 0, 3])[0].shape == (2, 0, 3)
     assert model([2, 1, 3])[0].tolist() == [[[1] * 3]] * 2

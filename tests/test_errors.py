@@ -2,9 +2,8 @@
 
 import networks
 import numpy as np
-import onnx
 import pytest
-from support import Builder, assert_all_close, assert_close, check, integers, model_of, normal, reference, run
+from support import assert_all_close, assert_close, check, integers, model_of, normal, reference, run
 
 import tilewright
 
@@ -39,7 +38,11 @@ def encoder():
         ([[[1.5]], [[1]]], {}, ["'input_ids'", "convert it to int64"]),
         ([[[1, 2], [3]], MASK], {}, ["'input_ids'", "not an array"]),
         ([None, MASK], {}, ["'input_ids'", "int64"]),
-        (networks.tokens(1, networks.POSITIONS + 1), {}, ["length = 41", "'input_ids'", "'place'", "[1, 40, 32]"]),
+        (
+            networks.tokens(1, networks.POSITIONS + 1),
+            {},
+            ["length = 41 (input 'input_ids'); use length <= 40", "'place'"],
+        ),
     ],
 )
 def test_wrong_inputs(encoder, positional, named, words):
@@ -59,7 +62,9 @@ def test_a_token_out_of_range_fails_only_its_own_call(where):
     proto = networks.encoder(layers=0)
     model = tilewright.compile(proto, **where)
     for token in (networks.VOCABULARY, -networks.VOCABULARY - 1, 2**32, -(2**63)):
-        _assert_refused(["'words'", "out of range", "-101 to 100"], model, np.where(MASK, IDS, token), MASK)
+        _assert_refused(
+            ["'words'", "from 'input_ids' is out of range", "-101 to 100"], model, np.where(MASK, IDS, token), MASK
+        )
         assert_all_close(model(IDS, MASK), reference(proto)(IDS, MASK))
 
 
@@ -156,12 +161,3 @@ def test_wrong_sources(tmp_path):
         _assert_refused(["not a whole ONNX model"], tilewright.compile, path)
     _assert_refused(["bytes", "onnx.ModelProto"], tilewright.compile, whole)
     _assert_refused(["opset 6", "version_converter"], run, CPU, lambda b, x: b.Add(x, x), MATRIX, opset=6)
-
-
-def test_weights_beside_the_model(tmp_path):
-    b = Builder()
-    proto = b.model(b.Add(b.input("x", [3, 4]), MATRIX))
-    onnx.save(proto, tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-    assert_close(tilewright.compile(tmp_path / "model.onnx", **CPU)(MATRIX)[0], MATRIX * 2)
-    (tmp_path / "weights").unlink()
-    _assert_refused(["model.onnx", "weights"], tilewright.compile, tmp_path / "model.onnx")

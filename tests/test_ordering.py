@@ -75,7 +75,7 @@ def test_an_update_out_of_range_is_dropped(where):
 def test_a_checked_update_out_of_range_is_an_error(where):
     arrays = normal(3, 4), np.array([[0, 4]]), normal(1)
     model = compiled(where, graph_of(lambda *x: scatters.put_points(None, *x, "put"), *arrays))
-    with pytest.raises(tilewright.Error, match=r"put: an index is out of range for axis 1 .* use -4 to 3"):
+    with pytest.raises(tilewright.Error, match=r"out of range; use -4 to 3 .axis 1 .* in put"):
         model(*arrays)
 
 

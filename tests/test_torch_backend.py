@@ -104,6 +104,35 @@ def test_inputs_may_overlap_otherwise_than_when_they_were_traced(first):
         assert_close((results[0], ours), (results[1], theirs))
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(freeze):
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.total = nn.Parameter(tensor([1.0, 2, 3])), nn.Buffer(tensor([4.0, 5, 6]))
+
+        def forward(self, written, read):
+            written.add_(1)
+            self.total.mul_(2)
+            return self.weight * read
+
+    def run(wrap):
+        function = wrap(module := Tally())
+        calls = [(None, None), (module.weight, None), (None, module.total), (None, None)]
+        with torch.no_grad():
+            results = [function(*(tensor([7.0, 8, 9]) if x is None else x.detach() for x in call)) for call in calls]
+        return results, module.weight, module.total
+
+    assert_close(run(lambda module: strict(module, freeze=freeze)), run(lambda module: module))
+
+
+def test_an_assertion_is_a_fault_like_any_other():
+    compiled, labels = strict(lambda x: nn.functional.one_hot(x, 3) * 2), tensor([0, 2])
+    with pytest.raises(tilewright.Error, match="smaller than num_classes"):
+        compiled(labels + 1).cpu(), compiled(labels)  # on a GPU, the next call raises
+    assert compiled(labels).tolist() == [[2, 0, 0], [0, 0, 2]]
+
+
 def test_parameters_may_change_between_calls(programs):  # noqa: F811
     layer, x = nn.Linear(6, 5).to(DEVICE), normal(3, 6)
     compiled = strict(layer)

@@ -4,7 +4,6 @@ Two things may be open until then: the form of an input (its rank, the length of
 there), and the values of small inputs or of sizes that an op needs as constants. Each answer gets a model of its own.
 """
 
-import functools
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +20,7 @@ from tilewright.graph.ir import Graph
 from tilewright.model import Model, Outputs, as_array
 from tilewright.program import Program, Signature
 from tilewright.runtime import arrays
+from tilewright.runtime.remembering import remembered
 
 Build = Callable[[Callable[[Mapping[str, int]], Graph]], Model]
 _MOST_MODELS = 32
@@ -33,7 +33,7 @@ class Deferred(Model):
         self.program = Program(source.target, inputs, (), (), (), (), (), {})
         self.target, self.device, self.inputs, self.outputs = source.target, source.device, inputs, ()
         self._names, self._source, self._deciding = tuple(x.name for x in inputs), source, deciding
-        self._model_for = functools.lru_cache(_MOST_MODELS)(self._build)
+        self._model_for = remembered(self._build, _MOST_MODELS)
 
     def _build(self, key: Any) -> Model:
         raise NotImplementedError

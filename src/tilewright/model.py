@@ -17,8 +17,10 @@ from tilewright.errors import Error
 from tilewright.indexing.expression import Index, Symbol
 from tilewright.program import CALL_SEED, Program, Signature
 from tilewright.runtime import arrays
+from tilewright.runtime.advice import describe_sizes
 from tilewright.runtime.binding import Binding, Executable
 from tilewright.runtime.control import BrokenAssumptionError
+from tilewright.runtime.remembering import remembered
 from tilewright.saved.contents import Contents, write
 
 _SHAPE = operator.attrgetter("shape")
@@ -67,12 +69,10 @@ class Model:
         self._output_names = tuple(x.name for x in self.outputs)
         self._has_outer_types = any(x.outer_type for x in self.outputs)
         self._calls = itertools.count()
-        self._load = load
+        self._load = remembered(load, 1)
         self._names = tuple(signature.name for signature in self.inputs)
         self._binding = functools.lru_cache(_MOST_BINDINGS)(functools.partial(Binding, program))
-        self._specialized = functools.lru_cache(_MOST_SPECIALIZATIONS)(
-            lambda sizes, computed: specialize(dict(zip(map(str, program.sizes), sizes, strict=True)), dict(computed))
-        )
+        self._specialized = remembered(lambda *fixed: specialize(*map(dict, fixed)), _MOST_SPECIALIZATIONS)
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -86,7 +86,7 @@ class Model:
         """A call that starts again must draw the same random numbers, as the sizes that it fixes came from them."""
         binding = self._binding(sizes := self.sizes_of(values))
         if not binding.applies:
-            return self._for_sizes(sizes)._run(values, call_number, entropy)
+            return self._for_sizes(binding)._run(values, call_number, entropy)
         seed = []
         if len(values) < len(self.program.inputs):
             entropy = secrets.randbits(63) if entropy is None else entropy
@@ -97,12 +97,15 @@ class Model:
             if not sizes and all(name in self._computed for name in broken.sizes):
                 raise Error(f"the model does not work with these inputs: {broken}") from None
             computed = tuple(broken.sizes.items())
+        except (MemoryError, RuntimeError) as error:
+            arrays.report_exhaustion(error)
+            raise
         else:
             if not self._has_outer_types:
                 return Outputs(results, self._output_names)
             outputs = dict(_nested(zip(results, self.outputs, strict=True)))
             return Outputs(outputs.values(), tuple(outputs))
-        return self._for_sizes(sizes, computed)._run(values, call_number, entropy)
+        return self._for_sizes(binding, computed)._run(values, call_number, entropy)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `tilewright.load`. It replaces an older one whole, or not at all."""
@@ -112,8 +115,10 @@ class Model:
 
     def prepare(self, sizes: tuple[int, ...]) -> tuple[Executable, Binding]:
         """What runs at these values of `program.sizes`. The binding's program may be one compiled for them alone."""
-        binding = self._binding(sizes)
-        return (self._executable, binding) if binding.applies else self._for_sizes(sizes).prepare(())
+        if (binding := self._binding(sizes)).applies:
+            return self._executable, binding
+        model = self._for_sizes(binding)
+        return model.prepare(tuple(map(binding, model.program.sizes)))
 
     def _in_order(self, positional: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         if not named and len(positional) == len(self._names):
@@ -144,16 +149,15 @@ class Model:
     def sizes_of(self, values: list[Any]) -> tuple[int, ...]:
         return self._sizes_at(*map(_SHAPE, values))
 
-    def _for_sizes(self, sizes: tuple[int, ...], computed: tuple[tuple[str, int], ...] = ()) -> Model:
-        try:
-            return self._specialized(sizes, computed)
-        except Error as error:
-            given = [
-                f"{symbol} = {size} (input {next(x.name for x in self.inputs if symbol in x.shape)!r})"
-                for symbol, size in zip(self.program.sizes, sizes, strict=True)
-            ]
-            given += (f"{name} = {size}" for name, size in computed)
-            raise Error(f"the model does not work with {', '.join(given)}: {error}") from None
+    def _for_sizes(self, binding: Binding, computed: tuple[tuple[str, int], ...] = ()) -> Model:
+        """Where a size of 0 or 1 is at fault, only that is fixed, so that one more compile serves all the others."""
+        units = tuple(size for size in binding.suspects if binding(size) < 2)
+        for fixed in dict.fromkeys([units or self.program.sizes, self.program.sizes]):
+            try:
+                return self._specialized(tuple((size.name, binding(size)) for size in fixed), computed)
+            except Error as error:
+                problem = str(error)
+        raise Error(f"the model does not work with {describe_sizes(binding, computed)} ({problem})")
 
     def __repr__(self) -> str:
         return (
@@ -195,11 +199,10 @@ def as_array(value: Any, signature: Signature) -> Any:
         return value
     value = arrays.to_stored(value, signature.outer_type) if signature.outer_type else value
     is_python = isinstance(value, list | tuple | int | float) and not hasattr(value, "dtype")
-    if not arrays.is_on_gpu(value):
-        try:
-            value = arrays.to_host(value)
-        except (TypeError, ValueError, BufferError, RuntimeError) as error:
-            raise Error(f"input {signature.name!r} is not an array that the host can read: {error}") from None
+    try:
+        value = value if arrays.is_on_gpu(value) else arrays.to_host(value)
+    except (TypeError, ValueError, BufferError, MemoryError, RuntimeError) as error:
+        raise Error(f"input {signature.name!r} is not an array that the host can read: {error}") from None
     if is_python and value.dtype.kind in "biuf":
         converted = calculate("cast", signature.dtype, value)
         value = converted if signature.dtype.is_float or (converted == value).all() else value

@@ -225,6 +225,18 @@ def in_order(roots: Iterable[Tensor], skipped: Container[Tensor] = ()) -> list[T
     return ordered
 
 
+def origin_of(value: Scalar) -> str:
+    """For a message: " from 'ids'", if integer ops alone lead to the value from inputs of that name."""
+    found = dict.fromkeys(map(tensor_of, scalar.loads(value)))
+    waiting = list(found)
+    while waiting:
+        if not (tensor := waiting.pop()).dtype.is_float:
+            waiting += (operand for operand in tensor.operands if operand not in found)
+            found.update(dict.fromkeys(tensor.operands))
+    names = dict.fromkeys(repr(x.name) for x in found if isinstance(x, Input) and x.name and not x.dtype.is_float)
+    return f" from {' and '.join(names)}" if names else ""
+
+
 def new_loops(shape: Iterable[IndexLike]) -> tuple[Symbol, ...]:
     return tuple(variable(f"i{next(_serial_numbers)}", extent) for extent in shape)
 

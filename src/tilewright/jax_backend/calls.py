@@ -11,7 +11,8 @@ import numpy as np
 from tilewright import api
 from tilewright.errors import Error
 from tilewright.frontends.stablehlo.sources import PLATFORM, is_key
-from tilewright.runtime.arrays import is_on_gpu
+from tilewright.runtime.arrays import is_on_gpu, to_host
+from tilewright.runtime.remembering import remembered
 
 _MOST_MODELS = 64
 _is_exporting = ContextVar("is_exporting", default=False)
@@ -25,8 +26,7 @@ class _Static(tuple[type, Any]):
 def compiling_on_call(
     function: Callable[..., Any], static: set[int | str], options: dict[str, Any]
 ) -> Callable[..., Any]:
-    @functools.lru_cache(_MOST_MODELS)
-    def compiled(tree: Any, types: tuple[Any, ...], _has_64_bits: bool) -> Callable[[list[Any]], Any]:
+    def compile_for(tree: Any, types: tuple[Any, ...], _has_64_bits: bool) -> Callable[[list[Any]], Any]:
         @functools.wraps(function, assigned=["__name__"], updated=[])
         def unwrapped(*positional: Any, **named: Any) -> Any:
             return function(*map(_value_of, positional), **{key: _value_of(x) for key, x in named.items()})
@@ -35,6 +35,8 @@ def compiling_on_call(
         exported = _export(unwrapped, positional, named)
         model = api.compile(exported, **options) if exported.out_avals else lambda *_: ()
         return lambda leaves: exported.out_tree.unflatten(map(_from_model, model(*leaves), exported.out_avals))
+
+    compiled = remembered(compile_for, _MOST_MODELS)
 
     @functools.wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
@@ -79,8 +81,10 @@ def _value_of(argument: Any) -> Any:
 def _type_of(leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         raise Error("JAX cannot trace a compiled function; transform it first, as in tilewright.jit(jax.grad(f))")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise Error("an argument has been deleted, or donated to another call")
     try:
-        return jax.typeof(leaf)
+        return jax.typeof(to_host(leaf) if isinstance(leaf, np.ndarray) and not leaf.dtype.isnative else leaf)
     except (TypeError, OverflowError) as error:
         raise Error(f"an argument is not an array or a number; name it in static_argnames ({error})") from None
 

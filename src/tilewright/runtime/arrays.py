@@ -37,6 +37,15 @@ def aligned_bytes(count: int) -> Array:
     return empty((count,), DType.UINT8)
 
 
+def report_exhaustion(error: Exception) -> None:
+    """Raises if `error` says that memory ran out. Handlers of its own type, such as PyTorch's, still catch that."""
+    if "MemoryError" in type(error).__name__ or "can't allocate memory" in str(error):
+        kind = MemoryError if isinstance(error, MemoryError) else type(error)
+        members = {"__module__": Error.__module__, "__reduce__": lambda x: (Error, x.args)}
+        both = type(Error.__name__, (Error, kind), members)
+        raise both(f"there is not enough memory; use smaller inputs. {error}".strip()) from None
+
+
 def aligned(array: Array) -> Array:
     """A copy, unless the array is row-major and starts on a cache line."""
     return array if array.flags.c_contiguous and not address_of(array) % _LINE_BYTES else aligned_copy(array)
@@ -78,7 +87,7 @@ def to_host(value: Any) -> Array:
     if is_plain(value):
         return value
     if is_torch(value):
-        torch, value = sys.modules["torch"], value.detach().cpu()
+        torch, value = sys.modules["torch"], value.detach().cpu().resolve_neg()
         value = (
             value.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
             if value.dtype == torch.bfloat16
@@ -100,6 +109,7 @@ def to_stored(value: Any, outer_type: str) -> Any:
         value = (
             np.array(value).astype(numpy_type(outer_type)) if isinstance(value, list | tuple | int | float) else value
         )
+        value = to_host(value) if isinstance(value, np.ndarray) else value
         is_coded = str(getattr(value, "dtype", "")).removeprefix("torch.") == outer_type
         return value.view(sys.modules["torch"].uint8 if is_torch(value) else np.uint8) if is_coded else value
     if is_torch(value):

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from tilewright.dtypes import Array
-from tilewright.indexing.expression import Index
+from tilewright.indexing.expression import Index, Symbol
 from tilewright.program import Launch, Program
 from tilewright.runtime import arrays
 
@@ -27,6 +27,12 @@ class Binding:
         if index not in self._known:
             self._known[index] = int(index.evaluate(self.values))
         return self._known[index]
+
+    @cached_property
+    def suspects(self) -> list[Symbol]:
+        """The sizes in the assumptions that are broken."""
+        broken = [assumption for assumption in self.program.assumptions if self(assumption) < 0]
+        return [size for size in self.program.sizes if any(size in assumption.symbols for assumption in broken)]
 
     @cached_property
     def output_shapes(self) -> list[tuple[int, ...]]:

@@ -36,7 +36,10 @@ _LEGACY_STREAM = 1  # its handle
 
 class Allocation:
     def __init__(self, driver: Driver, size: int) -> None:
-        self.size, self.address = size, int(call(driver.allocate, max(size, 1)))
+        try:
+            self.size, self.address = size, int(call(driver.allocate, max(size, 1)))
+        except (Error, OverflowError) as error:
+            raise Error(f"the GPU cannot give {size} bytes of memory; use smaller inputs ({error})") from None
         driver.release_with(self, driver.free, self.address)
 
 
@@ -102,7 +105,7 @@ def torch_inputs(inputs: Sequence[Any], signatures: Sequence[Signature]) -> list
     for value, signature in zip(inputs, signatures, strict=True):
         if not arrays.is_torch(value) or not value.is_cuda or value.device.index != 0:
             raise Error(f"input {signature.name!r} is not on cuda:0; put all inputs there, or all on the host")
-        value = value.contiguous()
+        value = value.resolve_neg().contiguous()
         tensors.append(value.clone() if value.data_ptr() % _ACCESS_ALIGNMENT else value)
     return tensors
 

@@ -17,6 +17,7 @@ from tilewright.frontends.torch.sampling import SAMPLERS
 from tilewright.frontends.torch.seeds import merge_seeds
 from tilewright.torch_backend.attention import attention_kept_whole
 from tilewright.torch_backend.collector import collector_paused
+from tilewright.torch_backend.faults import argument_names, name_arguments
 from tilewright.torch_backend.foreach import foreach_decompositions
 from tilewright.torch_backend.overlap import guard_overlaps
 from tilewright.torch_backend.partition import Partition
@@ -46,7 +47,7 @@ def compile_module(
         return _failing(str(error))
     if any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs):
         prepare_workers(len(module.graph.nodes) // _NODES_PER_WORKER)
-    compilers = _Compilers(bool(options.get("freeze")), tuning)
+    compilers = _Compilers(bool(options.get("freeze")), tuning, argument_names(module))
     backend = aot_autograd(
         fw_compiler=compilers.forward,
         bw_compiler=lambda graph, _: compilers.compile(graph, Parameters((), ()), is_backward=True),
@@ -71,8 +72,8 @@ def compile_module(
 class _Compilers:
     """What AOTAutograd calls with its graphs. They keep what they learn of them."""
 
-    def __init__(self, freeze: bool, tuning: Tuning) -> None:
-        self._freeze, self._tuning = freeze, tuning
+    def __init__(self, freeze: bool, tuning: Tuning, names: Sequence[str]) -> None:
+        self._freeze, self._tuning, self._names = freeze, tuning, names
         self.refusals: dict[str, str] = {}
         self.are_written: list[bool] = []  # for each input
 
@@ -83,6 +84,7 @@ class _Compilers:
         metadata, inputs = torch._guards.TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
         if metadata.bw_donated_idxs:  # no kernel writes to a saved tensor, so `retain_graph` need not be refused
             metadata.bw_donated_idxs.clear()
+        name_arguments(inputs, self._names)
         self.are_written = [x.mutates_data for x in metadata.input_info]
         positions = () if metadata.tokens else metadata.static_input_indices  # tokens of effects shift the inputs
         fixed = {inputs[n]: n for n in positions if _has_fixed_layout(example_of(inputs[n]))}

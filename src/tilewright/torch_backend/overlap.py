@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo.utils import get_static_address_type
 from torch.fx import GraphModule
 
 _MOST_PATTERNS = 8
@@ -26,11 +25,8 @@ def guard_overlaps(
     compiled: Function,
     compile_anew: Function,
 ) -> Function:
-    """`are_written` is for AOTAutograd's inputs, which are not the module's if it merged some or took them apart.
-
-    Parameters and buffers are not watched, as there are too many to look at in each call.
-    """
-    watched = [n for n, x in enumerate(examples) if _is_plain(x) and not get_static_address_type(x)]
+    """`are_written` is for AOTAutograd's inputs, which are not the module's if it merged some or took them apart."""
+    watched = [n for n, x in enumerate(examples) if _is_plain(x)]
     written = {n for n in watched if (are_written[n] if len(are_written) == len(examples) else any(are_written))}
     if len(watched) < 2 or not written:
         return compiled
@@ -48,14 +44,18 @@ def guard_overlaps(
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
 def _overlaps(arguments: Sequence[Any], watched: list[int], written: set[int]) -> tuple[Any, ...]:
     """Where each argument lies that shares elements with another, in a storage that is written."""
+    storages = list(map(torch.Tensor.untyped_storage, map(arguments.__getitem__, watched)))
+    changed = set(map(torch.Tensor.untyped_storage, map(arguments.__getitem__, written)))
+    if sum(map(changed.__contains__, storages)) == len(changed):  # as in nearly every call; there may be hundreds
+        return ()
     by_storage = defaultdict(list)
-    for position in watched:
-        by_storage[arguments[position].untyped_storage().data_ptr()].append(position)
+    for position, storage in zip(watched, storages, strict=True):
+        by_storage[storage].append(position)
     places = []
     for group in by_storage.values():
         if len(group) > 1 and not written.isdisjoint(group):

@@ -21,6 +21,7 @@ from torch.fx.node import map_arg
 from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_of
 from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in
 from tilewright.frontends.torch.seeds import is_seed_draw
+from tilewright.torch_backend.faults import assertions_as_checks
 from tilewright.torch_backend.region import Parameters, Region
 from tilewright.torch_backend.release import release_points
 from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_update, is_view
@@ -49,6 +50,7 @@ class Partition:
         self._earliest_use: dict[Node, int] = {}  # the first stage that may read each node
         self._translated_views: set[Node] = set()
 
+        self._checks = assertions_as_checks(module)
         calls = [node for node in module.graph.nodes if node.op == "call_function"]
         self._support = Support(self._size_sources, exposed_by(calls))
         self._mutation = next((node.target for node in calls if _mutates(node) and not is_update(node)), None)
@@ -164,7 +166,7 @@ class Partition:
             copies[node] = graph.call_function(operator.getitem, (given, position))
         graph.call_method("clear", (given,))
         contents = list(map(self._contents, self._stages))
-        stored = self._stored([*output.all_input_nodes, *(node for inputs, _ in contents for node in inputs)])
+        stored = self._stored([*output.all_input_nodes, *self._checks, *(x for inputs, _ in contents for x in inputs)])
         for stage, (inputs, body) in zip(self._stages, contents, strict=True):
             if stage.device is None:
                 for node in stage.nodes:

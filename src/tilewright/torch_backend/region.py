@@ -25,6 +25,8 @@ from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import ZERO
 from tilewright.model import Model
 from tilewright.pipeline import Options
+from tilewright.runtime.arrays import report_exhaustion
+from tilewright.runtime.remembering import remembered
 from tilewright.torch_backend.collector import collector_paused
 from tilewright.torch_backend.invocation import Interface, Invocation, Port
 from tilewright.torch_backend.placement import placement_for
@@ -75,7 +77,7 @@ class Region:
     def __call__(self, frozen: list[torch.Tensor], arguments: list[Any], sizes: tuple[int, ...]) -> list[torch.Tensor]:
         instance = self._instances.get(identities := tuple(map(id, frozen)))
         if instance is None or not instance.weights.are_still(frozen):
-            instance = self._instantiate(frozen, identities)
+            instance = self._instantiate(frozen, identities, is_stale=instance is not None)
         for position in self._numbers:
             dtype, memory = self._interface.inputs[position].dtype, self._interface.placement.memory
             arguments[position] = torch.full((), arguments[position], dtype=dtype, device=memory)
@@ -85,16 +87,21 @@ class Region:
             if len(instance.invocations) >= _MOST_INVOCATIONS:
                 instance.invocations.clear()
             instance.invocations[layouts] = invocation
-        return invocation(arguments)
+        try:
+            return invocation(arguments)
+        except (MemoryError, RuntimeError) as error:
+            report_exhaustion(error)
+            raise
 
-    def _instantiate(self, frozen: list[torch.Tensor], identities: tuple[int, ...]) -> _Instance:
+    def _instantiate(self, frozen: list[torch.Tensor], identities: tuple[int, ...], is_stale: bool) -> _Instance:
         def forget(_: object = None) -> None:
             self._instances.pop(identities, None)
 
-        forget()
+        if is_stale:  # otherwise one may be there that another thread has just made
+            forget()
         weights = Weights(frozen, [_port(node).order for node in self.frozen], forget)
         constants = dict(zip(self.frozen, weights.arrays, strict=True))
-        model = functools.lru_cache(_MOST_MODELS)(functools.partial(self._compile, constants))
+        model = remembered(functools.partial(self._compile, constants), _MOST_MODELS)
         return self._instances.setdefault(identities, _Instance(weights, model, {}))
 
     @collector_paused()

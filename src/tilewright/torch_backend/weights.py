@@ -27,8 +27,8 @@ class Weights:
         self._state = self._state_of(tensors)
         # Holding their memory keeps its addresses from being used again.
         self._stored = [x.detach().permute(order) for x, order in zip(tensors, orders, strict=True)]
-        self.arrays = [arrays.to_host(x.resolve_neg()) for x in self._stored]
-        self._constants: dict[Program, list[torch.Tensor]] = {}
+        self.arrays = list(map(arrays.to_host, self._stored))
+        self._constants = weakref.WeakKeyDictionary[Program, list[torch.Tensor]]()
 
     def _state_of(self, tensors: Sequence[torch.Tensor]) -> list[int]:
         versions = map(_version_of, itertools.compress(tensors, self._has_version))

@@ -5,7 +5,7 @@ reads, which are computed once, beforehand; any other is computed again inside. 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.errors import Error
@@ -14,8 +14,9 @@ from tilewright.graph.control import Branch, Loop, Read, Region, ValuesNeededErr
 from tilewright.graph.ir import Input, Tensor, compute, name_new_ops
 from tilewright.graph.ops import views
 from tilewright.graph.ops.elementwise import cast, pointwise
-from tilewright.graph.scalar import Apply, Scalar
-from tilewright.graph.sizes import assume_equal, assume_nonnegative, known_scalars
+from tilewright.graph.scalar import Scalar
+from tilewright.graph.size_arithmetic import size_of
+from tilewright.graph.sizes import assume_equal, known_scalars
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, maximum, minimum, size
 
 _TYPICAL_SIZE = 61
@@ -51,39 +52,6 @@ def read_sizes(x: Tensor, name: str) -> list[Index]:
         name_new_ops(source := cast(source, DType.INT64), name)
         recorder().region.controls.append(Read(source, tuple(unknown)))
     return [known for known in sizes if known]
-
-
-def size_of(value: Scalar) -> Index | None:
-    """The size that an integer or a condition is known to equal. Conditions count as 0 and 1."""
-    sizes: dict[Scalar, Index | None] = {}
-    for node in scalar.walk(value):
-        operands = [size for child in node.children if (size := sizes[child]) and abs(size.offset) < 2**30]
-        is_known = isinstance(node, Apply) and len(operands) == len(node.children) and not node.dtype.is_float
-        sizes[node] = _apply_to_sizes(node, *operands) if is_known else scalar.index_of(node)
-    return sizes[value]
-
-
-def _apply_to_sizes(node: Any, first: Index, second: Index = ZERO, third: Index = ZERO) -> Index | None:
-    def is_positive(index: Index) -> Index:
-        return minimum(maximum(index, 0), 1)
-
-    if node.operation == "cast" and node.dtype in (DType.INT32, DType.INT64):
-        assume_nonnegative(2**31 - 1 - first if node.dtype is DType.INT32 else ZERO, f"{first} does not fit int32")
-        return first
-    match node.operation:
-        case "equal":
-            return 1 - is_positive(first - second) - is_positive(second - first)
-        case "less" | "less_equal":
-            return is_positive(second - first + (node.operation == "less_equal"))
-        case "select":
-            return third + first * (second - third)
-        case "cast" if node.dtype is DType.BOOL:
-            return is_positive(first) + is_positive(-first)
-        case "and" | "or" | "xor" if node.dtype is DType.BOOL:
-            return {"and": first * second, "or": maximum(first, second), "xor": (first + second) % 2}[node.operation]
-    if node.dtype is DType.INT64 and len(node.operands) == 2:
-        return scalar.index_of(scalar.apply(node.operation, scalar.index_value(first), scalar.index_value(second)))
-    return None
 
 
 def read_size(x: Tensor, name: str) -> Index:

@@ -8,7 +8,7 @@ from tilewright.arithmetic import TRANSCENDENTAL
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
-from tilewright.graph.ir import Tensor, compute
+from tilewright.graph.ir import Tensor, compute, origin_of
 from tilewright.graph.ops.views import At, broadcast_indices, broadcast_shape
 from tilewright.graph.scalar import Apply, Literal, Scalar, apply, select
 
@@ -95,7 +95,8 @@ def divide(left: Scalar, right: Scalar, owner: str) -> Scalar:
     """`owner` names the op in the error that an integer division by zero raises."""
     if left.dtype.is_float:
         return left / right
-    return left / select(scalar.check(~right.equals(0), f"{owner}: integer division by zero"), right, 1)
+    message = f"integer division by zero{origin_of(right)}, in {owner}"
+    return left / select(scalar.check(~right.equals(0), message), right, 1)
 
 
 def power(base: Scalar, exponent: Scalar) -> Scalar:

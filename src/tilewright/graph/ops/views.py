@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
-from tilewright.graph.ir import Assembled, Tensor, compute, new_loops
+from tilewright.graph.ir import Assembled, Tensor, compute, new_loops, origin_of
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, maximum, minimum, product, total
@@ -234,7 +234,8 @@ def checked_position(position: Scalar, x: Tensor, axis: int, owner: str, wraps: 
     value, length = scalar.cast(position, DType.INT64), scalar.index_value(extent)
     value = scalar.select(value < 0, value + length, value) if wraps else value
     lowest = f"-{extent}" if wraps else "0"
-    message = f"{owner}: an index is out of range for axis {axis} of {x.name!r}; use {lowest} to {extent - 1}"
+    place = f"axis {axis} of {x.name!r}, in {owner}"
+    message = f"an index{origin_of(position)} is out of range; use {lowest} to {extent - 1} ({place})"
     return scalar.select(scalar.check(~(value < 0) & (value < length), message), value, 0)
 
 

@@ -11,15 +11,20 @@ from tilewright.graph.ops import arranging, control, division, ranking, scatters
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.ops.views import At, normalize_axis, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select
+from tilewright.graph.size_arithmetic import assume_steps_below
 from tilewright.graph.sizes import assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index
 
 _COMBINERS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum", "mean": "mean"}
 
-TRANSLATORS |= {
-    "Gather": lambda node: views.take(node[0], node[1], node.axis(0), str(node)),
-    "GatherND": lambda node: views.take_points(node[0], node[1], node.attribute("batch_dims", 0), str(node)),
-}
+TRANSLATORS["GatherND"] = lambda node: views.take_points(node[0], node[1], node.attribute("batch_dims", 0), str(node))
+
+
+@translates("Gather")
+def _take(node: Node) -> Tensor:
+    x, indices, axis = node[0], node[1], node.axis(0)
+    assume_steps_below(indices, x.shape[axis], f"the positions pass the {x.shape[axis]} on axis {axis} of {x.name!r}")
+    return views.take(x, indices, axis, str(node))
 
 
 @translates("GatherElements")

@@ -15,6 +15,7 @@ from tilewright.graph.ops import arranging, control, elementwise, views
 from tilewright.graph.ops.elementwise import cast, widen
 from tilewright.graph.ops.views import normalize_axis
 from tilewright.graph.scalar import Literal, apply, index_value, select
+from tilewright.graph.size_arithmetic import size_of
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
 from tilewright.indexing.expression import ONE, ZERO, Index, as_index, ceil_divide, maximum, minimum, product, total
 
@@ -71,7 +72,7 @@ def _range(node: Node) -> Tensor:
         raise Error("the limits must be finite")
     if isinstance(step, Literal) and step.value == 0:
         raise Error("the step must not be zero")
-    first, end, stride = (control.size_of(x) for x in (start, stop, step))
+    first, end, stride = map(size_of, (start, stop, step))
     if first and end and stride and stride.constant:
         count = ceil_divide(end - first if stride.constant > 0 else first - end, abs(stride.constant))
     else:
