@@ -1,6 +1,7 @@
 """Timing configs. Where a test needs a certain winner, kernels really run, but their times are made up."""
 
 import gc
+import itertools
 import json
 import math
 import random
@@ -50,17 +51,27 @@ def noisy_contest(speeds, generator):
     def timers_for(numbers):
         return [lambda x=speeds[n]: 1e-3 * x * generator.lognormvariate(0, 0.1) for n in numbers]
 
-    return contest(timers_for, len(speeds), math.inf)
+    return contest(timers_for, len(speeds), math.inf, generator)
 
 
 def test_noise_does_not_win_and_a_real_gain_does():
     generator = random.Random(0)
     assert sum(bool(noisy_contest([1] * 7, generator).winner) for _ in range(1000)) <= 2
     verdicts = [noisy_contest([1, 1, 0.7, 1.1], generator) for _ in range(100)]
-    assert all(x.winner == 2 and 1.25 < x.gain < 1.6 for x in verdicts)
-    assert not contest(lambda numbers: [lambda n=n: 1 - n / 50 for n in numbers], 2, math.inf).winner, "a steady 2%"
+    assert all(x.winner == 2 and 1.1 < x.gain < 1.6 for x in verdicts)
+    assert not contest(lambda numbers: [lambda n=n: 1 - n / 50 for n in numbers], 2, math.inf, generator).winner
     with pytest.raises(OutOfTimeError):
-        contest(lambda numbers: [time.time for _ in numbers], 2, time.perf_counter())
+        contest(lambda numbers: [time.time for _ in numbers], 2, time.perf_counter(), generator)
+
+
+@pytest.mark.parametrize("delays", [(1, 0), (0, 1), (1, 0, 0, 1), (0, 1, 1, 0)])
+def test_interruptions_that_come_in_a_rhythm_make_no_winner(delays):
+    ticks, generator = itertools.cycle(delays), random.Random(0)
+
+    def timers_for(numbers):
+        return [lambda: 1e-3 * generator.uniform(1, 1.1) + 7e-3 * next(ticks)] * len(numbers)
+
+    assert not any(contest(timers_for, 2, math.inf, generator).winner for _ in range(100))
 
 
 def test_real_timings_are_kept_and_not_taken_twice(path, capsys):

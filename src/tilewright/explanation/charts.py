@@ -24,8 +24,8 @@ def roofline(groups: Sequence[Sequence[DispatchFacts]], target: Target) -> Eleme
     roofs = {peak_operations(target, dtype): dtype for dtype in sorted(types, key=str)}
     bandwidth = peak_bytes(target)
     places = [(x.operations / x.bytes, x.operations * count / seconds) for x, seconds, count in points]
-    across = _decades([*(x for x, _ in places), *(roof / bandwidth * side for roof in roofs for side in (0.2, 3))])
-    up = _decades([*(y for _, y in places), *(1.3 * roof for roof in roofs), 10.0 ** across[0] * bandwidth])
+    across = _decades([*(0.9 * x for x, _ in places), *(roof / bandwidth * side for roof in roofs for side in (0.2, 3))])
+    up = _decades([*(0.85 * y for _, y in places), *(1.6 * roof for roof in roofs), 10.0 ** across[0] * bandwidth])
 
     def x_of(intensity: float) -> float:
         return _LEFT + (math.log10(intensity) - across[0]) / (len(across) - 1) * (_WIDTH - _LEFT - _MARGIN)
@@ -49,7 +49,7 @@ def roofline(groups: Sequence[Sequence[DispatchFacts]], target: Target) -> Eleme
                 "text",
                 f"{dtype}, {format_count(roof, 'FLOP/s')}",
                 x=right - 4,
-                y=y_of(roof) + (-6 if roof == max(roofs) else 14),
+                y=y_of(roof) + (-16 if roof == max(roofs) else 14),
                 text_anchor="end",
             )
         slope = math.sqrt(least * min(roofs) / bandwidth)

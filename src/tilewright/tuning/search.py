@@ -5,6 +5,7 @@ in the file before the next starts, so a search may stop anywhere, and a later o
 """
 
 import itertools
+import random
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +28,7 @@ from tilewright.measurement.prediction import predicted_seconds
 from tilewright.measurement.profile import refuse_untimed
 from tilewright.runtime.binding import Binding
 from tilewright.targets import Target
-from tilewright.tuning.contest import OutOfTimeError, contest
+from tilewright.tuning.contest import OutOfTimeError, Timer, contest
 from tilewright.tuning.file import Entry, Measured, read_entries, write_entry
 from tilewright.tuning.settings import Tuning
 from tilewright.tuning.trial import Contender, Trial, can_run_alone
@@ -153,8 +154,11 @@ class Search:
                 contenders.append(compiled[config].result())
             except Error as error:
                 self._note(job, f"{config} is left out: {error}")
-        verdict = contest(lambda numbers: trial.timers([contenders[n] for n in numbers]), len(contenders), deadline)
 
+        def timers(numbers: list[int]) -> list[Timer]:
+            return trial.timers([contenders[number] for number in numbers])
+
+        verdict = contest(timers, len(contenders), deadline, random.Random())
         gain = verdict.gain * (job.measured.gain if job.measured else 1)
         job.seconds, tried = verdict.seconds, job.tried + len(batch)
         now, before = (float(f"{1e6 * verdict.seconds * x:.4g}") for x in (1, gain))

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,8 +28,7 @@ from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
 from tilewright.targets import Target
 from tilewright.trace import Trace
-
-Timer: TypeAlias = Callable[[], float]  # the seconds of one more run
+from tilewright.tuning.contest import Timer
 
 _MOST_CHECKED = 1 << 20  # elements of each result
 _MOST_REPEATS, _SAMPLE_SECONDS = 8, 2e-3
