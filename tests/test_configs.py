@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from driver_lines import check_product
+from random_configs import check_seed
 from support import Builder, check, model_of, normal
 
 import tilewright
@@ -143,3 +144,7 @@ def test_a_tuned_config_that_no_longer_fits_is_passed_over_but_an_edited_one_is_
 def test_bad_arguments(options, message):
     with pytest.raises(tilewright.Error, match=message):
         tilewright.compile(SOFTMAX, **HOPPER, **options)
+
+
+def test_random_configs_are_refused_or_right():
+    assert sum(check_seed(seed, "cpu") for seed in range(40)) >= 5

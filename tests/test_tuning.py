@@ -144,6 +144,12 @@ def test_dynamic_sizes_are_tuned_where_asked(times, path):
         tilewright.compile(DYNAMIC, tune=True, tune_at={"bacth": 2})
 
 
+def test_no_size_is_made_up_that_comes_from_data(times, path):
+    x = normal(40, 30)
+    check(model_of(lambda b, x: b.NonZero(b.Relu(b.MatMul(x, b.weight(30, 50)))), x), {}, [x], tune=True)
+    assert {entry.results for entry in read_entries(path)} == {None}
+
+
 def test_torch_compile_tunes_at_the_sizes_of_the_call(times, tmp_path):
     options, x = {"tune": 30, "tuning_file": tmp_path / "own.toml"}, torch.from_numpy(normal(40, 70))
     compiled = torch.compile(lambda x: x.softmax(1), backend="tilewright", dynamic=True, options=options)

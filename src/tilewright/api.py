@@ -95,7 +95,7 @@ def build_model(
         refuse_untunable(tuning, options.target, device, options.split)
     model = build({}, {}, tuning.applied(options), trace := dump if isinstance(dump, Trace) else Trace(dump))
     tuning.refuse_unused_configs(trace.programs)
-    if tuning.seconds and Search(trace.programs, device, tuning).run():
+    if tuning.seconds and Search(model, trace.programs, tuning).run():
         return build({}, {}, tuning.applied(options), trace.started_again())
     return model
 

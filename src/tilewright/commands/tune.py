@@ -56,8 +56,8 @@ def execute(parsed: argparse.Namespace) -> int:
         print(f"[{position}/{len(sources)}] {source}", file=sys.stderr, flush=True)
         try:
             options: dict[str, Any] = compile_options(parsed) | {"dump": (trace := Trace(parsed.dump))}
-            api.compile(source, **options)
-            searches.append((source, search := Search(api.programs_in(trace), device, tuning)))
+            model = api.compile(source, **options)
+            searches.append((source, search := Search(model, api.programs_in(trace), tuning)))
             search.run()
         except KeyboardInterrupt:
             print("tilewright: interrupted; what was found so far is kept", file=sys.stderr)

@@ -24,7 +24,9 @@ def roofline(groups: Sequence[Sequence[DispatchFacts]], target: Target) -> Eleme
     roofs = {peak_operations(target, dtype): dtype for dtype in sorted(types, key=str)}
     bandwidth = peak_bytes(target)
     places = [(x.operations / x.bytes, x.operations * count / seconds) for x, seconds, count in points]
-    across = _decades([*(0.9 * x for x, _ in places), *(roof / bandwidth * side for roof in roofs for side in (0.2, 3))])
+    across = _decades(
+        [*(0.9 * x for x, _ in places), *(roof / bandwidth * side for roof in roofs for side in (0.2, 3))]
+    )
     up = _decades([*(0.85 * y for _, y in places), *(1.6 * roof for roof in roofs), 10.0 ** across[0] * bandwidth])
 
     def x_of(intensity: float) -> float:

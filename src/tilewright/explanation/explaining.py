@@ -50,7 +50,7 @@ def explain(
     at, recording = checked_sizes(at or {}), Recording(options.pop("dump", None))
     model = api.compile(source, dump=recording, **options)
     programs = api.programs_in(recording)
-    refuse_misspelt_sizes([model.program], at)
+    refuse_misspelt_sizes(model.program.sizes, at)
     binding = binding_at(model.program, at)
     if not binding.applies:
         broken = next(x for x in model.program.assumptions if binding(x) < 0)

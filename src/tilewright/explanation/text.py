@@ -104,7 +104,7 @@ def kernel_rows(kernel: KernelFacts, dispatch: DispatchFacts) -> Iterator[tuple[
     yield "workgroups", f"{kernel.workgroup_count}{value}" + f", of {kernel.threads} threads" * (kernel.threads > 1)
     memory = f"{kernel.shared_memory_bytes} bytes of {'shared memory' if kernel.threads > 1 else 'scratch'}"
     conflicts = f", {kernel.bank_conflicts:g} bank conflicts" * (kernel.threads > 1)
-    yield "resources", f"{kernel.registers} of {kernel.register_limit} registers, {memory}{conflicts}"
+    yield "resources", f"{kernel.registers} of {kernel.register_limit} registers planned, {memory}{conflicts}"
     for tile in kernel.tiles:
         yield tile.name, f"{tile.dtype}{list(tile.shape)}, {tile.copy}, {tile.swizzle or 'no swizzle'}"
     if kernel.measured_seconds and sum(x.runs for x in dispatch.kernels) > 1:

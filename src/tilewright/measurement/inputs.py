@@ -40,13 +40,14 @@ def random_inputs(
     return inputs
 
 
-def binding_at(program: Program, sizes: Mapping[str, int], others: int = 1) -> Binding:
-    return Binding(program, tuple(sizes.get(symbol.name, others) for symbol in program.sizes))
+def binding_at(program: Program, sizes: Mapping[str, int]) -> Binding:
+    """A dynamic size that `sizes` lacks is 1."""
+    return Binding(program, tuple(sizes.get(symbol.name, 1) for symbol in program.sizes))
 
 
-def refuse_misspelt_sizes(programs: Sequence[Program], sizes: Mapping[str, int]) -> None:
+def refuse_misspelt_sizes(symbols: Sequence[Symbol], sizes: Mapping[str, int]) -> None:
     """A name too many does no harm once every dynamic size has its value."""
-    known = list(dict.fromkeys(symbol.name for program in programs for symbol in program.sizes))
+    known = [symbol.name for symbol in symbols]
     if (unknown := [name for name in sizes if name not in known]) and not sizes.keys() >= set(known):
         raise Error(f"there is no dynamic size {unknown[0]!r}; the sizes are {known}")
 

@@ -16,6 +16,7 @@ Timer: TypeAlias = Callable[[], float]  # the seconds of one more run
 _HEAT_ROUNDS, _FINAL_ROUNDS, _MOST_LOSSES = 7, 21, 3
 _HEAT_SECONDS = 2  # long runs average their own noise out, and need fewer rounds
 _LEAST_GAIN = 1.03  # where code and data happen to lie in memory is worth about this much, in every round
+_LEAST_SAVING = 50e-9  # seconds; a few ticks of the clock
 
 
 class OutOfTimeError(Exception):
@@ -49,7 +50,7 @@ def contest(
             break
     least = [min(times) for times in zip(*heats, strict=True)]
     challenger, unbeaten = least.index(min(least)), Verdict(0, least[0], 1.0)
-    if least[0] / least[challenger] < _LEAST_GAIN:
+    if least[0] / least[challenger] < _LEAST_GAIN or least[0] - least[challenger] < _LEAST_SAVING:
         return unbeaten
 
     final: list[list[float]] = []

@@ -83,15 +83,13 @@ def _stamp(table: Mapping[str, Any]) -> str:
 
 
 def read_entries(path: Path) -> tuple[Entry, ...]:
-    """A file that is not there has none."""
+    """A file that is not there has none, nor has one in a folder that is closed to this user."""
     return _parse(_read(path), path)
 
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
+        return path.read_text("utf-8-sig") if os.path.exists(path) else ""
     except OSError as error:
         raise Error(f"cannot read {str(path)!r}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -8,7 +8,7 @@ import itertools
 import random
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,15 +18,16 @@ from tilewright.config.alternatives import alternatives
 from tilewright.config.cost import Sizes
 from tilewright.config.keys import key_of
 from tilewright.config.lowering import LoweringConfig, Pair
-from tilewright.config.selection import Origin, Split, select_variants
+from tilewright.config.selection import Origin, Split, select_variants, usual_sizes
 from tilewright.dispatch.ir import Call, Dispatch
 from tilewright.errors import Error
+from tilewright.indexing.expression import Symbol
 from tilewright.indexing.maps import trip_count
 from tilewright.linking import Linked
 from tilewright.measurement.inputs import binding_at, refuse_misspelt_sizes
 from tilewright.measurement.prediction import predicted_seconds
 from tilewright.measurement.profile import refuse_untimed
-from tilewright.runtime.binding import Binding
+from tilewright.model import Model
 from tilewright.targets import Target
 from tilewright.tuning.contest import OutOfTimeError, Timer, contest
 from tilewright.tuning.file import Entry, Measured, read_entries, write_entry
@@ -108,9 +109,9 @@ def refuse_untunable(tuning: Tuning, target: Target, device: str, split: Split) 
 
 
 class Search:
-    def __init__(self, programs: Sequence[Linked], device: str, tuning: Tuning) -> None:
-        self._device, self._tuning, self._started = device, tuning, time.perf_counter()
-        self.jobs = _jobs(programs, tuning)
+    def __init__(self, model: Model, programs: Sequence[Linked], tuning: Tuning) -> None:
+        self._device, self._tuning, self._started = model.device, tuning, time.perf_counter()
+        self.jobs = _jobs(programs, model.program.sizes, tuning)
 
     def run(self) -> bool:
         """Whether there are new winners."""
@@ -175,30 +176,24 @@ class Search:
         print(f"[{spent:3.0f} of {self._tuning.seconds:g} s] {text}", file=sys.stderr, flush=True)
 
 
-def _jobs(programs: Sequence[Linked], tuning: Tuning) -> list[Job]:
+def _jobs(programs: Sequence[Linked], sizes: Sequence[Symbol], tuning: Tuning) -> list[Job]:
+    """`sizes` are those of the model's inputs. No value can be made up for one that comes from data."""
     jobs: dict[tuple[object, ...], Job] = {}
     entries = {entry.subject: entry for entry in read_entries(tuning.path)}
-    for bindings in _bindings(programs, tuning.points):
-        timed = [(linked, x, call) for linked, x in bindings for call in linked.calls]
-        predictions = [predicted_seconds(linked, call.dispatch, binding) for linked, binding, call in timed]
-        for (linked, binding, call), seconds in zip(timed, predictions, strict=True):
-            lowerings = [part.lowering for part in linked.running(call.dispatch, binding)]
-            if lowerings and lowerings[0].variant.origin is not Origin.GIVEN and can_run_alone(call.dispatch):
-                job = Job(call, lowerings[0].whole, linked.target, binding.values, seconds, sum(predictions))
+    for point in tuning.points or [{symbol.name: size for symbol in sizes} for size in _USUAL_SIZES[: 1 + bool(sizes)]]:
+        refuse_misspelt_sizes(sizes, point)
+        bindings = [(linked, binding_at(linked.program, point)) for linked in programs]
+        calls = [(linked, binding, call) for linked, binding in bindings if binding.applies for call in linked.calls]
+        predictions = [predicted_seconds(linked, call.dispatch, binding) for linked, binding, call in calls]
+        for (linked, binding, call), seconds in zip(calls, predictions, strict=True):
+            lowering = next((part.lowering for part in linked.running(call.dispatch, binding)), None)
+            used = {symbol: binding.values[symbol] for symbol in sorted(usual_sizes(call.dispatch), key=str)}
+            if not lowering or lowering.variant.origin is Origin.GIVEN:
+                continue
+            if can_run_alone(call.dispatch) and used.keys() <= set(sizes):
+                job = Job(call, lowering.whole, linked.target, used, seconds, sum(predictions))
                 subject = key_of(job.whole), job.target.name, job.served, job.target.units
                 job.entry = entries.get(subject)
                 jobs.setdefault(subject, job).calls += 1
     worthwhile = (job for job in jobs.values() if job.seconds * job.calls >= _LEAST_SHARE * job.total_seconds)
-    return sorted(worthwhile, key=lambda job: -job.urgency)
-
-
-def _bindings(
-    programs: Sequence[Linked], points: Sequence[Mapping[str, int]]
-) -> Iterator[list[tuple[Linked, Binding]]]:
-    """For each point, the programs that apply there."""
-    for point, others in [(point, 1) for point in points] or [({}, size) for size in _USUAL_SIZES]:
-        refuse_misspelt_sizes([x.program for x in programs], point)
-        bindings = [(x, binding_at(x.program, point, others)) for x in programs]
-        yield [(linked, binding) for linked, binding in bindings if binding.applies]
-        if not any(linked.program.sizes for linked in programs):
-            return
+    return sorted(worthwhile, key=lambda job: -job.seconds * job.calls)
