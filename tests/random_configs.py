@@ -28,6 +28,10 @@ def _layer(b, x, residual):
     return b.Add(b.Add(b.MatMul(x, b.weight(96, 80, dtype=np.float16)), b.weight(80, dtype=np.float16)), residual)
 
 
+def _scatter(b, x, updates):
+    return b.ScatterElements(x, integers(0, 6, 20, 12), updates, reduction="add")
+
+
 SOURCES = [
     "gemm -m 70 -n 90 -k 100",
     "gemmbfp16 -m 136 -n 72 -k 200 -u 1",
@@ -45,9 +49,9 @@ SOURCES = [
     model_of(lambda b, x: b.ArgMax(x, axis=1), normal(9, 203)),
     model_of(lambda b, x: b.TopK(x, [5], outputs=2), normal(3, 40)),
     model_of(lambda b, x: b.Gather(x, integers(0, 30, 17)), normal(30, 44)),
-    model_of(lambda b, x, y: b.ScatterElements(x, integers(0, 6, 20, 12), y, reduction="add"), normal(6, 12), normal(20, 12)),
+    model_of(_scatter, normal(6, 12), normal(20, 12)),
     model_of(lambda b, x: b.MaxPool(x, kernel_shape=[3, 3], pads=[1] * 4), normal(1, 8, 10, 12)),
-]  # fmt: skip
+]
 _CHOICES = {
     "patch": [None, (8, 8), (4, 16), (8, 16), (1, 64), (0, 0)],
     "shuffles": [((64, 8), (32, 8)), ((8, 8), (16, 8)), ((16, 4), (32, 4))],

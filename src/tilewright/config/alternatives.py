@@ -77,6 +77,7 @@ def _around(usual: LoweringConfig, sweep: Sweep, target: Target) -> Iterator[tup
             continue
         along = min(target.lanes, spread[axis])  # neighbouring lanes continue the vector
         thread, lanes = (x[:: 1 - 2 * axis] for x in ((spread.width, 1), (along, target.lanes // along)))
+        lanes = usual.lanes if target.is_cpu else lanes
         workgroup, subgroup = ((counts[0] * thread[0], counts[1] * thread[1]) for counts in (spread, lanes))
         padding = tuple(spread.width if n == axis and x == width else x for n, x in enumerate(usual.padding))
         tiles: dict[str, Any] = {"workgroup": workgroup, "subgroup": subgroup, "thread": thread, "padding": padding}
@@ -122,6 +123,8 @@ def _sweep_misfits(schedule: SweepSchedule, usual: LoweringConfig) -> Iterator[s
         yield f"its memory is contiguous along the {('rows', 'columns')[sweep.vector_axis]}, and so must its vectors be"
     if max(config.thread) > (widest := 1 if width == 1 else _MOST_WIDENING * width):
         yield f"its vectors may have at most {widest} elements"
+    if schedule.target.is_cpu and not schedule.squares and config.subgroup != config.thread:
+        yield f"a CPU's subgroup tile must be its one vector, {config.thread}"
     if config.padding[2] > 1:
         yield "a sweep pads only its rows and its columns"
 
