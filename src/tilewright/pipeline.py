@@ -12,7 +12,7 @@ from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cpu_chain import CpuChainSchedule
 from tilewright.config.masks import realign_masks
-from tilewright.config.neighbours import share_units
+from tilewright.config.neighbours import suit_neighbours
 from tilewright.config.overrides import Overrides, overridden
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import BundleSchedule, schedules_of
@@ -102,11 +102,11 @@ def compile_calls(graph: Graph, calls: list[Call], options: Options, trace: Trac
 
         calls, wholes = merge_combining(calls, variants_of, outputs, target)
         calls = trace("bundled", CALLS, bundle_sweeps(calls, variants_of, target))
-        shared = share_units(calls, lambda dispatch: variants_of(wholes.get(dispatch, dispatch)), target)
+        suited = suit_neighbours(calls, lambda dispatch: variants_of(wholes.get(dispatch, dispatch)), target)
 
         def kernels(dispatch: Dispatch, fixed: frozenset[Buffer]) -> Iterator[Part]:
             whole = wholes.get(dispatch, dispatch)
-            for variant in shared.get(dispatch) or variants_of(whole):
+            for variant in suited.get(dispatch) or variants_of(whole):
                 for schedule in schedules_of(dispatch, target, variant.config):
                     trace("config", TEXT, schedule.config)
                     workgroup = trace("tile", TILE, _GENERATORS[type(schedule)](schedule))

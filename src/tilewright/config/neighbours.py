@@ -1,10 +1,13 @@
-"""Makes room on a unit for two small contractions that run one after the other.
+"""Configs for small contractions that start on their weights while the kernel before them runs.
 
-A kernel starts on its weights while the one before it runs, but only if both fit. One that does not fit starts cold,
-which costs more than shallower rings do.
+The cost model ranks a kernel that starts cold. With the weights on their way already, narrower tiles on more units are
+faster. And two contractions in a row must fit on one unit, or the second starts cold after all, which costs more than
+shallower rings do.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Callable
 
 from tilewright.config.contraction import ContractionSchedule
@@ -19,30 +22,35 @@ from tilewright.targets import Target
 _LEAST_BYTES = 2 << 20  # of weights; fewer arrive soon enough from a cold start
 
 
-def share_units(
+def suit_neighbours(
     calls: list[Call], variants_of: Callable[[Dispatch], list[Variant]], target: Target
 ) -> dict[Dispatch, list[Variant]]:
-    """New variants for the dispatches that should take only half of a unit."""
+    """New variants for some of the dispatches."""
     if not target.has_dependent_launch:
         return {}
     written = {tensor for call in calls for tensor in call.writes}
 
-    def weight_bytes(call: Call) -> int:
+    def has_weights(call: Call) -> bool:
         fixed = (buffer for buffer in call.dispatch.streamed if call.arguments[buffer] not in written)
-        return sum((buffer.size.constant or 0) * buffer.dtype.bytes for buffer in fixed)
+        return sum((buffer.size.constant or 0) * buffer.dtype.bytes for buffer in fixed) >= _LEAST_BYTES
 
-    pairs = (pair for pair in itertools.pairwise(calls) if weight_bytes(pair[1]) >= _LEAST_BYTES)
-    changed = {}
-    for pair in dict.fromkeys((first.dispatch, second.dispatch) for first, second in pairs):
-        variants = [variants_of(dispatch)[0] for dispatch in pair]
-        if not all(variant.roomy for variant in variants):
-            continue
-        sizes = [_staged_bytes(x, variant.config, target) for x, variant in zip(pair, variants, strict=True)]
-        if all(sizes) and sum(sizes) > target.staging_bytes - STAGING_ALIGNMENT:
-            for dispatch, variant, size in zip(pair, variants, sizes, strict=True):
-                if variant.roomy and 2 * size > target.staging_bytes - STAGING_ALIGNMENT:
-                    changed[dispatch] = [Variant(variant.roomy)]
-    return changed
+    @functools.cache
+    def narrowest(dispatch: Dispatch, occupancy: int) -> tuple[LoweringConfig, int] | None:
+        """With its staged bytes."""
+        best = variants_of(dispatch)[0]
+        if not best.rivals or not _staged_bytes(dispatch, best.config, target):
+            return None
+        configs = sorted((x for x in best.rivals if x.occupancy == occupancy), key=lambda x: math.prod(x.workgroup))
+        return next(((x, size) for x in configs if (size := _staged_bytes(dispatch, x, target))), None)
+
+    pairs = {(x.dispatch, y.dispatch): None for x, y in itertools.pairwise(calls) if has_weights(y)}
+    chosen = {second: whole for _, second in pairs if (whole := narrowest(second, 1))}
+    for pair in pairs:
+        sizes = [whole[1] for dispatch in pair if (whole := narrowest(dispatch, 1))]
+        halves = {dispatch: half for dispatch in pair if (half := narrowest(dispatch, 2))}
+        if sum(sizes) > target.staging_bytes - STAGING_ALIGNMENT and halves.keys() == set(pair):
+            chosen |= halves
+    return {dispatch: [Variant(config)] for dispatch, (config, _) in chosen.items()}
 
 
 def _staged_bytes(dispatch: Dispatch, config: LoweringConfig, target: Target) -> int:

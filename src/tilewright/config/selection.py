@@ -26,7 +26,7 @@ Split = str | int  # "auto", "off", a count, or the name of a parameter set
 
 _PROBES = 64, 12, 1  # every dynamic size is set to each of these in turn
 _TOLERANCE = 1.12  # a config this close to the best also serves the next smaller probe
-_ROOM_CYCLES = 450  # what it may cost to leave room
+_RIVAL_CYCLES = 450  # by which a rival may be slower
 
 
 class Origin(enum.StrEnum):
@@ -41,7 +41,7 @@ class Variant:
     least: int = 0  # it runs when `least <= number of results < limit`
     limit: int | None = None
     origin: Origin = Origin.HEURISTICS
-    roomy: LoweringConfig | None = None  # nearly as fast, and leaves half of a unit to a neighbouring kernel
+    rivals: tuple[LoweringConfig, ...] = ()  # nearly as fast, the best first; its neighbours may prefer one
 
     def serves(self, results: int) -> bool:
         return self.least <= results and (self.limit is None or results < self.limit)
@@ -66,7 +66,7 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
             cycles = ranking.cycles(sizes, splits, variants[-1].config if variants else None)
             config = min(cycles, key=cycles.__getitem__)
             if not sizes:
-                return [Variant(config, roomy=_roomy(cycles, config))]
+                return [Variant(config, rivals=_rivals(cycles, config))]
             if variants and cycles.get(variants[-1].config, math.inf) <= _TOLERANCE * cycles[config]:
                 continue
         elif dispatch.chain:
@@ -83,9 +83,9 @@ def select_variants(dispatch: Dispatch, target: Target, split: Split) -> list[Va
     return variants
 
 
-def _roomy(cycles: dict[LoweringConfig, float], best: LoweringConfig) -> LoweringConfig | None:
-    alike = (x for x in cycles if x.occupancy == 2 and (x.splits, x.patch) == (best.splits, best.patch) and not x.head)
-    return min((x for x in alike if cycles[x] <= cycles[best] + _ROOM_CYCLES), key=cycles.__getitem__, default=None)
+def _rivals(cycles: dict[LoweringConfig, float], best: LoweringConfig) -> tuple[LoweringConfig, ...]:
+    alike = (x for x in cycles if (x.splits, x.patch, x.head) == (best.splits, best.patch, 0))
+    return tuple(sorted((x for x in alike if cycles[x] <= cycles[best] + _RIVAL_CYCLES), key=cycles.__getitem__))
 
 
 def select_for_share(dispatch: Dispatch, target: Target) -> LoweringConfig:

@@ -23,6 +23,7 @@ from tilewright.indexing.maps import Shape, extents, trip_count, typical
 from tilewright.targets import Target
 
 MOST_HELD = 32  # elements of a row that a lane keeps in registers from one pass to the next
+_FEW_THREADS = 256  # two workgroups of these have 128 registers a lane
 _CACHED_BYTES = 16 << 20  # so much is still in a GPU's cache when it is read again
 _EXCHANGE_BYTES = 24 << 10  # of staged memory, left for combining
 
@@ -190,6 +191,11 @@ class SweepSchedule:
         """Whether all results are 16-bit on a GPU, where precise functions would take longer than the memory."""
         types = {result.buffer.dtype for result in self.dispatch.results}
         return not self.target.is_cpu and all(x is not x.computed for x in types)
+
+    def has_spare_registers(self, workgroups: Index) -> bool:
+        sweep, target = self.sweep, self.target
+        is_small = workgroups.is_below(3 * target.units) and self.subgroups * target.lanes <= _FEW_THREADS
+        return target.has_dependent_launch and is_small and bool(sweep.reductions) and not sweep.columns
 
     def steps_of(self, work: Pass) -> Index:
         return ceil_divide(self.run(work.loops, 1).extent, self.config.reduction)

@@ -34,39 +34,42 @@ class HeadStart:
     def __init__(
         self, builder: Builder, workgroup: Workgroup, role: Role, fixed: Collection[Buffer], target: Target
     ) -> None:
-        self.builder, self.number, self.has_waited, self.starts_next_on_data = builder, workgroup.number, None, False
-        self.fetches_ahead = target.has_dependent_launch and role is workgroup.roles[0] and needs_one_lane(role)
-        if not target.has_dependent_launch or _may_start_early(role, fixed):
-            return
+        self._builder, self._number = builder, workgroup.number
         # The launch plan takes two writers of a buffer to be independent, but an update is not.
         statements = (x for other in workgroup.roles for x in tile.statements(other.body))
         updates = any(isinstance(x, tile.Store) and x.combiner for x in statements)
         is_free = ZERO if updates else IS_INDEPENDENT
-        if needs_one_lane(role):
-            self.has_waited = builder.move(Value(DType.INT32, mutable=True), builder.index(is_free))
-            return
-        with builder.when(Bound(is_free, ONE)):
-            builder.call("await_dependencies")
+        waits, only_copies = target.has_dependent_launch and not _may_start_early(role, fixed), needs_one_lane(role)
+        self._has_waited = Value(DType.INT32, mutable=True) if waits and only_copies else None
+        if self._has_waited:
+            builder.move(self._has_waited, builder.index(is_free))
+        self._fetches_ahead = target.has_dependent_launch and only_copies and role is workgroup.roles[0]
+        is_one_wave = workgroup.number.extent.is_below(target.units + 1)
         # On the same unit, the next kernel's weights would hold up this one's first copies.
-        leaves_room = (workgroup.occupancy or 1) > 1 and workgroup.number.extent.is_below(target.units + 1)
-        self.starts_next_on_data = leaves_room and len(workgroup.roles) > 1
-        if not self.starts_next_on_data:
-            builder.call("start_dependents")  # only after the wait, as the next kernel may not wait at all
+        leaves_room = is_one_wave and (workgroup.occupancy or 1) > 1 and len(workgroup.roles) > 1
+        self._starts_next_on_data = waits and not only_copies and leaves_room
+        if waits and not only_copies:
+            self._wait_unless(is_free)
+            if not leaves_room:
+                builder.call("start_dependents")  # only after the wait, as the next kernel may not wait at all
 
     def before_copy(self) -> None:
-        if self.has_waited:
-            self.builder.add(Let(flag := variable("has_waited", 2), self.has_waited))
-            with self.builder.when(Bound(flag, ONE)):
-                self.builder.call("await_dependencies")
-            self.builder.move(self.has_waited, self.builder.index(ONE))
+        if self._has_waited:
+            self._builder.add(Let(flag := variable("has_waited", 2), self._has_waited))
+            self._wait_unless(flag)
+            self._builder.move(self._has_waited, self._builder.index(ONE))
 
-    def finish(self) -> None:
-        if self.fetches_ahead:  # the copy engine works in order, so this comes after the kernel's own copies
-            _fetch_ahead(self.builder, self.number)
+    def _wait_unless(self, flag: Index) -> None:
+        with self._builder.when(Bound(flag, ONE)):
+            self._builder.call("await_dependencies")
 
     def on_data(self) -> None:
-        if self.starts_next_on_data:
-            self.builder.call("start_dependents")
+        if self._starts_next_on_data:
+            self._builder.call("start_dependents")
+
+    def finish(self) -> None:
+        if self._fetches_ahead:  # the copy engine works in order, so this comes after the kernel's own copies
+            _fetch_ahead(self._builder, self._number)
 
 
 def with_early_copies(workgroup: Workgroup, fixed: Collection[Buffer]) -> Workgroup:

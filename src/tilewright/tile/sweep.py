@@ -143,8 +143,11 @@ class _Generator:
         loops = [dispatch.split, group] if dispatch.split else [group]
         number = grid.workgroup_number(loops, self.schedule.target.most_workgroups)
         role = Role("all", self.schedule.subgroups, grid.over_tiles(loops, number, program))
-        # Left to itself, the assembler spills a jammed kernel's registers to fit more workgroups on a unit.
+        # Left to itself, the assembler saves registers to fit more workgroups on a unit. It spills a jammed kernel's,
+        # and makes loads wait for each other's where there are no more workgroups to fit.
         occupancy = None if self.config.jam == (1, 1) else self.config.occupancy
+        if not occupancy and self.schedule.has_spare_registers(number.extent):
+            occupancy = 2
         extents = self.rows.extent, *(self.schedule.run(x.loops, 1).extent for x in passes)
         return Workgroup(dispatch.parameters, number, (role,), self.staged, occupancy=occupancy, extents=extents)
 
