@@ -26,7 +26,7 @@ from tilewright.trace import Form, Trace
 from tilewright.tuning.search import Search, refuse_untunable
 from tilewright.tuning.settings import UNTUNED, Tuning, checked_sizes
 
-PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16}
+PRECISIONS = {"f32": None, "bf16": DType.BFLOAT16, "int8": DType.INT8}
 SPLITS = "auto", "off", *PARAMETER_SETS
 Dump: TypeAlias = str | os.PathLike[str] | Trace | None
 
@@ -50,7 +50,8 @@ def compile(  # noqa: A001
     Args:
         target: What to generate code for; `tilewright targets` lists the names. By default, the best device present.
         device: "sim" runs the target's kernels in the simulator. By default they run on the target's hardware.
-        precision: "bf16" rounds the operands of float32 contractions to bfloat16.
+        precision: "bf16" rounds the operands of float32 contractions to bfloat16. "int8" rounds those of
+            contractions with constant weights to bytes, on a CPU that has dot products of them.
         split: Into how many shares to cut each long reduction: "auto" lets the cost model choose; "off"; a number;
             or "high-parallelism" or "low-parallelism", which are IREE's two parameter sets.
         sizes: Values for some of the model's dynamic sizes, by name. The model then takes only those.

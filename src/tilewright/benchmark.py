@@ -81,6 +81,8 @@ def _fill(
         exact, inputs = api.compile(source, **unrounded), random_inputs(model.inputs)
         result.precision_error, result.worst_precision_error = relative_errors(model(*inputs), exact(*inputs))
     is_line = isinstance(content, Problem)
+    if is_line and narrowed_to is DType.INT8:
+        raise Error("precision 'int8' is for constant weights, and a driver line has none; use 'bf16' or 'f32'")
     inputs = random_inputs(model.inputs, rounded_to=narrowed_to if is_line else None)
     result.inputs = ", ".join(f"{x.name}: {x.dtype}{list(y.shape)}" for x, y in zip(model.inputs, inputs, strict=True))
     outputs = model(*inputs)

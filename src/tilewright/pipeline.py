@@ -23,6 +23,7 @@ from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
 from tilewright.dispatch.fusion import fuse
+from tilewright.dispatch.integers import multiply_bytes
 from tilewright.dispatch.ir import Call, Dispatch, fixed_buffers, order_updates
 from tilewright.dispatch.matrix_vector import recompute_vectors, sweep_vector_products
 from tilewright.dispatch.merging import merge_calls
@@ -30,10 +31,12 @@ from tilewright.dispatch.overwriting import overwrite_inputs
 from tilewright.dispatch.packing import pack_constants
 from tilewright.dispatch.pairing import pair_contractions
 from tilewright.dispatch.precision import narrow_contractions
+from tilewright.dispatch.quantizing import quantize_contractions
 from tilewright.dispatch.redirecting import redirect_stores
 from tilewright.dispatch.siblings import join_chains
 from tilewright.dispatch.stacking import stack_contractions
 from tilewright.dispatch.storage import choose_storage
+from tilewright.dispatch.winograd import shorten_convolutions
 from tilewright.distribute.lowering import distribute
 from tilewright.dtypes import DType
 from tilewright.graph.ir import Graph
@@ -71,9 +74,14 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     target = options.target
     graph = trace("imported", GRAPH, graph)
     graph = trace("chained", GRAPH, chain_contractions(graph, target, options.operand_type))
+    graph = trace("integers", GRAPH, multiply_bytes(graph, target))
+    if options.operand_type is DType.INT8:
+        graph = trace("quantized", GRAPH, quantize_contractions(fold_constants(graph), target))
     graph = trace("folded", GRAPH, separate_outputs(fold_constants(graph)))
+    if target.is_cpu and not options.operand_type:
+        graph = trace("shortened", GRAPH, shorten_convolutions(graph))
     graph = trace("fused", GRAPH, fuse(graph, target))
-    if options.operand_type:
+    if options.operand_type and options.operand_type.is_float:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type, target))
     calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
     outputs = set(graph.outputs.values())

@@ -80,7 +80,7 @@ def _useful(tiles: list[int], run: Run) -> list[int]:
 
 def _cpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringConfig]:
     rows, columns = register_tile(target, trip_count(contraction.columns))
-    heights = _useful([rows * count for count in (2, 4, 6, 9, 12, 17, 24, 33)], Run(contraction.rows))
+    heights = _useful([rows * count for count in (2, 4, 6, 8, 9, 12, 16, 17, 24, 32, 33)], Run(contraction.rows))
     widths = _useful([columns * count for count in (1, 2, 4, 8)], Run(contraction.columns))
     steps = _useful([64, 128, 192, 256, 384, 512], Run(contraction.depth))
     for height, width, step in itertools.product(heights, widths, steps):

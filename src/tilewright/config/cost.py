@@ -188,7 +188,9 @@ class Estimate:
         fetching = depth * 4 / target.cache_bytes_per_cycle  # one row or column
         step = rows * columns * (depth + _PARKING) / target.products_per_cycle
         # Packing cannot hide behind arithmetic, as prefetches do.
-        step += fetching * ((0 if left.is_in_place else rows) + columns * (_UNHIDDEN if right.is_in_place else 1))
+        is_ragged = left.layout.minor % target.float_vector and left.minor_axis == 0  # and so is packed in pieces
+        step += fetching * rows * (0 if left.is_in_place else 4 if is_ragged else 1)
+        step += fetching * columns * (_UNHIDDEN if right.is_in_place else 1)
         if rows * depth * steps * 4 > target.staging_bytes:  # the next tile no longer finds the rows in cache
             step += fetching * rows * _UNHIDDEN
         # Threads steal work, so the last one finishes only part of a tile late. Nothing prefetches their first panels.

@@ -8,6 +8,7 @@ Anything else is cut into narrower ones on a GPU, and left to masks and gathers 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.ir import buffer_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
-from tilewright.graph.folds import Search
+from tilewright.graph.folds import Recomputed, Search
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.words import Word
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, variable
@@ -149,6 +150,8 @@ class Evaluator:
             case Search():
                 groups = [point.pieces(1)] if self.target.is_cpu else [[piece] for piece in point.pieces(1)]
                 return self._joined([count for pieces in groups for count in self._search(node, pieces)])
+            case Recomputed():
+                return self._recomputed(node, point)
             case Word():
                 return self._word(node, point)
             case Held():
@@ -166,7 +169,7 @@ class Evaluator:
         values = {x: at.substitute({element_of(point.width): element // count}) for x, at in point.values.items()}
         longer = Point(point.register, 0, width * count, values | {node.position: element % count})
         offsets = [load.map.indices[0].substitute(longer.values) for load in scalar.loads(node)]
-        if not offsets or any(offset.stride(element) is not ONE for offset in offsets):
+        if {offset.stride(element) for offset in offsets} - {ZERO} != {ONE}:
             return self(node.spelled_out(), point)
         self.builder.call("as_words", self(node.operand, longer), results=[result := Value(node.dtype, width)])
         return result
@@ -225,6 +228,17 @@ class Evaluator:
                     holds = Held(inner(node.condition, inner._bound(node.position, inner(longer - 1, point), point)))
                     self.builder.move(count, inner(scalar.select(holds, longer, Held(count)), point))
         return counts
+
+    def _recomputed(self, node: Recomputed, point: Point) -> Value:
+        builder, is_finite = self.builder, scalar.apply("abs", node.value) < math.inf
+        result = builder.move(Value(node.dtype, point.width, mutable=True), self(node.value, point))
+        with builder.when(reduce_vector(builder, self(~is_finite, point), "or")):
+            total = Value(node.dtype, point.width, mutable=True)
+            builder.move(total, self._nested()(scalar.literal(0, node.dtype), point))
+            with builder.loop(node.position, ZERO, node.position.extent, ONE):
+                builder.move(total, self._nested()(Held(total) + node.term, point))
+            builder.move(result, self._nested()(scalar.select(is_finite, node.value, Held(total)), point))
+        return result
 
     def _nested(self) -> Evaluator:
         """For an inner block, whose values are not in scope after it."""
@@ -286,8 +300,8 @@ class Evaluator:
 
 
 def early_loads(nodes: Sequence[Scalar]) -> list[scalar.Load]:
-    """Those from global memory, less the ones within a search or a word."""
-    searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search | Word)}
+    """Those from global memory, less the ones that an inner loop repeats."""
+    searched = {x.position for x in scalar.walk(*nodes) if isinstance(x, Search | Word | Recomputed)}
     return [x for x in scalar.loads(*nodes) if buffer_of(x).space is Space.GLOBAL and searched.isdisjoint(x.symbols)]
 
 

@@ -87,3 +87,27 @@ class Search(Scalar):
 
     def rebuild(self, transform: Transform, values: Substitution) -> Scalar:
         return Search(self.position, transform(self.condition))
+
+
+@dataclass(eq=False)
+class Recomputed(Scalar):
+    """`value` where it is finite. Only elsewhere is the sum of `term` over `position` computed, to take its place."""
+
+    value: Scalar
+    position: Symbol
+    term: Scalar
+    dtype = DType.FLOAT32
+
+    @property
+    def children(self) -> tuple[Scalar, ...]:
+        return self.value, self.term
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return self._inherited_symbols() - {self.position}
+
+    def rebuild(self, transform: Transform, values: Substitution) -> Scalar:
+        return Recomputed(transform(self.value), self.position, transform(self.term))
+
+    def __str__(self) -> str:
+        return f"or_sum_over_{self.position}"

@@ -251,6 +251,13 @@ def compute(shape: Sequence[IndexLike], element: Callable[[tuple[Index, ...]], S
     return Structured(axes, element(positions(axes)))
 
 
+def stored(value: Scalar, loops: Sequence[Symbol], name: str) -> Load:
+    """A load of `value` from a new op, which has an axis for each of the loops."""
+    op = compute(extents(loops), lambda at: scalar.substitute(value, dict(zip(loops, at, strict=True))))
+    op.name = name
+    return Load(op, IndexMap(positions(loops)), ())
+
+
 def name_new_ops(result: Tensor, name: str) -> None:
     """A node may make several ops, and any of them may become a kernel that reports and errors speak of."""
     waiting = [result]

@@ -255,13 +255,15 @@ class Reduce(Reduction):
 
 @dataclass(eq=False)
 class Contract(Reduction):
-    """The float32 sum of `left * right`. The operands keep their own type, which matrix instructions need."""
+    """The sum of `left * right` in float32, or for bytes in int32. The operands keep the types that hardware needs."""
 
     loops: tuple[Symbol, ...]
     left: Scalar
     right: Scalar
     combiner = "add"
-    dtype = DType.FLOAT32
+
+    def __post_init__(self) -> None:
+        self.dtype = DType.FLOAT32 if self.left.dtype.is_float else DType.INT32
 
     @property
     def children(self) -> tuple[Scalar, ...]:

@@ -87,7 +87,8 @@ def verify_scalar(root: Scalar, in_scope: Iterable[Symbol]) -> None:
         if isinstance(node, Load):
             verify_that(len(node.map.indices) == len(node.source.shape), f"{node.map} has the wrong rank")
         elif isinstance(node, Contract):
-            verify_that(types[0] is types[1] and types[0].computed is node.dtype, f"a contraction of {types}")
+            is_of_floats = types[0] is types[1] and types[0].computed is node.dtype
+            verify_that(is_of_floats or set(types) == {DType.INT8, DType.UINT8}, f"a contraction of {types}")
         elif isinstance(node, Apply) and node.operation not in ("cast", "bitcast"):
             verify_that(node.operation in OPERATIONS, f"unknown operation {node.operation}")
             if node.operation == "select":

@@ -46,7 +46,7 @@ class Word(Scalar):
         return word
 
     def __str__(self) -> str:
-        return f"word over {self.position} "
+        return f"word_over_{self.position}"
 
 
 def word_loop(loop: Symbol, dtype: DType) -> Symbol:

@@ -17,6 +17,7 @@ from tilewright.measurement.reference import Sample, sample_results
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _TERMS_PER_TRUNCATION = 8
 _LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS, _KERNEL_EPSILONS = 1e-4, 8, 4
+_BYTE_EPSILON = 1 / 32  # a step is a share of a whole row's range, and not of each value
 
 
 def verify_problem(
@@ -68,8 +69,9 @@ def verify_graph(
     graph: Graph, inputs: Sequence[Array], outputs: Sequence[Array], narrowed_to: DType | None = None
 ) -> float:
     """Errors pass through many ops, so they are measured against each output's largest value. Integers must match."""
-    types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32}
+    types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32, DType.FLOAT32}
     epsilon = max(float(_limits(dtype).eps) for dtype in types if dtype.is_float)
+    epsilon = _BYTE_EPSILON if narrowed_to is DType.INT8 else epsilon
     tolerance, shares = max(_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS * epsilon), []
     for (name, tensor), output, expected in zip(graph.outputs.items(), outputs, interpret(graph, inputs), strict=True):
         largest = 0.0

@@ -1,6 +1,4 @@
-"""Numbers kept as `(value / scale) + zero`, and exact products of bytes."""
-
-from collections.abc import Sequence
+"""Numbers kept as `(value / scale) + zero`."""
 
 import numpy as np
 
@@ -8,15 +6,11 @@ from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
 from tilewright.graph.ir import Tensor, compute
-from tilewright.graph.ops import contractions, convolutions, reductions, views
-from tilewright.graph.ops.arranging import merge_axes, move_axis, split_axis
+from tilewright.graph.ops import reductions, views
 from tilewright.graph.ops.elementwise import arithmetic, cast, pointwise, widen
-from tilewright.graph.ops.windows import Window
 from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_equal
-from tilewright.indexing.expression import ONE, ZERO, as_index, ceil_divide, product
-
-_EXACT_TERMS = 256  # so many products of differences of bytes add up exactly in float32
+from tilewright.indexing.expression import ONE, ceil_divide
 
 
 def spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -35,14 +29,13 @@ def spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     )
 
 
-def centered(x: Tensor, zero: Tensor | None) -> Tensor:
-    """As float32."""
-    x = cast(x, DType.FLOAT32)
+def centered(x: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
+    x = cast(x, dtype)
     return x if zero is None else arithmetic(Scalar.__sub__, x, cast(zero, x.dtype))
 
 
 def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: DType) -> Tensor:
-    return cast(arithmetic(Scalar.__mul__, centered(x, zero), cast(scale, DType.FLOAT32)), dtype)
+    return cast(arithmetic(Scalar.__mul__, centered(x, zero, DType.FLOAT32), cast(scale, DType.FLOAT32)), dtype)
 
 
 def round_into(x: Tensor, zero: Tensor | None, lowest: int, highest: int) -> Tensor:
@@ -71,31 +64,3 @@ def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     scale = arithmetic(lambda width: select(width.equals(0), 1, width / 255), width)
     zero = quantize(arithmetic(lambda low, scale: -low / scale, low, scale), None, DType.UINT8)
     return quantize(arithmetic(Scalar.__truediv__, x, scale), zero, DType.UINT8), scale, zero
-
-
-def exact_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """The int32 product of `centered` bytes. It is summed in short runs, so that the kernels for floats can do it."""
-    if min(left.rank, right.rank) < 2:
-        return contractions.matmul(cast(left, DType.INT32), cast(right, DType.INT32))
-    depth = assume_equal(left.shape[-1], right.shape[-2], f"cannot multiply {list(left.shape)} by {list(right.shape)}")
-    runs = ceil_divide(depth, _EXACT_TERMS)
-    terms = ceil_divide(depth, runs) if depth.constant else as_index(_EXACT_TERMS)
-
-    def in_runs(x: Tensor, axis: int) -> Tensor:
-        none = [ZERO] * x.rank
-        x = views.pad(x, none, views.with_axis(none, axis, runs * terms - depth), scalar.literal(0, x.dtype))
-        return move_axis(views.reshape(x, views.with_axis(x.shape, axis, runs, terms)), axis, x.rank - 2)
-
-    sums = cast(contractions.matmul(in_runs(left, left.rank - 1), in_runs(right, right.rank - 2)), DType.INT32)
-    return reductions.reduce("add", sums, [sums.rank - 3], keep_axes=False)
-
-
-def exact_convolution(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
-    """The same for a convolution. Each run of a group's channels becomes a group of its own."""
-    channels, taps = weight.shape[1].constant, product(weight.shape[2:]).constant
-    if not channels or not taps or taps > _EXACT_TERMS:
-        return convolutions.convolution(cast(x, DType.INT32), cast(weight, DType.INT32), None, windows, groups)
-    runs = next(n for n in range(1, channels + 1) if channels % n == 0 and channels // n * taps <= _EXACT_TERMS)
-    by_run = move_axis(split_axis(split_axis(weight, 1, runs), 0, groups), 2, 1)
-    sums = cast(convolutions.convolution(x, merge_axes(by_run, 0, 3), None, windows, groups * runs), DType.INT32)
-    return merge_axes(reductions.reduce("add", split_axis(split_axis(sums, 1, groups), 2, runs), [2], False), 1)

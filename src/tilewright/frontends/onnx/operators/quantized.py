@@ -12,6 +12,8 @@ from tilewright.frontends.onnx.operators.layers import windows_of
 from tilewright.frontends.onnx.values import Coded, any_type, element_type
 from tilewright.graph.ir import Tensor
 from tilewright.graph.ops import elementwise, quantization, views
+from tilewright.graph.ops.contractions import matmul
+from tilewright.graph.ops.convolutions import convolution
 from tilewright.graph.ops.elementwise import arithmetic, cast
 from tilewright.graph.ops.quantization import centered
 from tilewright.graph.scalar import Scalar
@@ -69,7 +71,7 @@ def _require_bytes(left: Tensor, right: Tensor) -> None:
 
 def integer_product(left: Tensor, left_zero: Tensor | None, right: Tensor, right_zero: Tensor | None) -> Tensor:
     _require_bytes(left, right)
-    return quantization.exact_matmul(centered(left, _per_row(left_zero)), centered(right, right_zero))
+    return matmul(centered(left, _per_row(left_zero), DType.INT32), centered(right, right_zero, DType.INT32))
 
 
 def rescaled(totals: Tensor, left_scale: Tensor, right_scale: Tensor) -> Tensor:
@@ -82,10 +84,10 @@ def _integer_convolution(node: Node, *positions: int) -> Tensor:
     x, weight, groups = node[0], node.of_rank(positions[1], max(node[0].rank, 3)), node.attribute("group", 1)
     _require_bytes(x, weight)
     x, weight = (
-        centered(y, zero and quantization.spread(zero, y, axis))
+        centered(y, zero and quantization.spread(zero, y, axis), DType.INT32)
         for y, zero, axis in zip((x, weight), map(node.optional, positions[::2]), (1, 0), strict=True)
     )
-    return quantization.exact_convolution(x, weight, windows_of(node, weight.shape[2:]), groups)
+    return convolution(x, weight, None, windows_of(node, weight.shape[2:]), groups)
 
 
 TRANSLATORS |= {
