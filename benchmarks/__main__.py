@@ -15,7 +15,7 @@ _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--models", choices=["cpu", "cuda"], help="time whole models on this device")
+    parser.add_argument("--models", choices=["cuda"], help="time whole models on this device; see cpu_models for CPUs")
     parser.add_argument("--random-weights", action="store_true", help="build the models without downloading them")
     parser.add_argument("--products", type=Path, metavar="FILE", help="gemm lines, beside cuBLAS and Inductor")
     parser.add_argument("--splits", type=Path, metavar="FILE", help="driver lines, under each setting of `split`")
@@ -29,7 +29,7 @@ def main() -> None:
 
     suites = {
         f"models-{arguments.models}": arguments.models
-        and functools.partial(models.table, arguments.models, arguments.random_weights),
+        and functools.partial(models.table, arguments.random_weights),
         "attention": arguments.attention and functions.attention_table,
         "fused": arguments.fused and functions.fused_table,
         "products": arguments.products and functools.partial(operations.products_table, arguments.products),

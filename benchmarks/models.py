@@ -1,4 +1,4 @@
-"""Whole models: beside ONNX Runtime on the CPU, and beside eager PyTorch on the GPU. Each is compiled once."""
+"""Whole models on the GPU, beside eager PyTorch. Each is compiled once."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -17,26 +17,25 @@ from tilewright.measurement.timing import time_model
 _TOLERANCES = {"f32": 1e-4, "bf16": 5e-2}
 
 
-def table(device: str, random_weights: bool) -> str:
+def table(random_weights: bool) -> str:
     builders = (
         lambda: networks.minilm(random_weights),
-        lambda: networks.resnet(random_weights, (1, 64) if device == "cuda" else (1,)),
+        lambda: networks.resnet(random_weights, (1, 64)),
         lambda: networks.gpt2(random_weights),
     )
     with torch.no_grad():
-        rows = [cells for build in builders for cells in _rows(build(), device)]
-    peer = "PyTorch eager" if device == "cuda" else "ONNX Runtime"
-    header = "Model", "Precision", "Largest difference", "Tilewright", peer, "Speed-up"
-    return f"{markdown(header, rows)}\n\n{'Random' if random_weights else 'Trained'} weights. {machine(device)}"
+        rows = [cells for build in builders for cells in _rows(build())]
+    header = "Model", "Precision", "Largest difference", "Tilewright", "PyTorch eager", "Speed-up"
+    return f"{markdown(header, rows)}\n\n{'Random' if random_weights else 'Trained'} weights. {machine('cuda')}"
 
 
-def _rows(network: networks.Network, device: str) -> Iterator[Sequence[str]]:
+def _rows(network: networks.Network) -> Iterator[Sequence[str]]:
     (reference,) = onnxruntime_peers(network.proto, [x.name for x in network.proto.graph.input], "cpu").values()
     cases = {name: [tensor.numpy() for tensor in tensors] for name, tensors in network.cases.items()}
     expected = {name: reference(*inputs) for name, inputs in cases.items()}
-    for precision in ("f32", "bf16") if device == "cuda" else ("f32",):
-        model = tilewright.compile(network.proto, target=device, precision=precision)
-        peers = [reference] if device == "cpu" else [_eager(network.vision, precision)] if network.vision else []
+    for precision in ("f32", "bf16"):
+        model = tilewright.compile(network.proto, target="cuda", precision=precision)
+        peers = [_eager(network.vision, precision)] if network.vision else []
         for name, inputs in cases.items():
             difference = _checked_difference(name, model(*inputs), expected[name], _TOLERANCES[precision])
             ours, *theirs = time_model(model, inputs, peers)

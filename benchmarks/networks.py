@@ -1,4 +1,4 @@
-"""MiniLM, ResNet-50 and GPT-2, as PyTorch modules and as ONNX files."""
+"""MiniLM, ResNet-50, MobileNetV2 and GPT-2, as PyTorch modules and as ONNX files."""
 
 import tempfile
 from collections.abc import Callable
@@ -60,13 +60,27 @@ def minilm(random_weights: bool) -> Network:
     return Network(proto, {f"MiniLM {batch}x{length}": tokens(batch, length) for batch, length in shapes})
 
 
+def _gather_statistics(model: torch.nn.Module) -> None:
+    """Without real ones, the activations of a network with random weights grow or fade with every block."""
+    for layer in model.modules():
+        layer.momentum = None
+    model.train()(torch.randn(4, 3, 224, 224))
+
+
+def mobilenet() -> Network:
+    """With random weights."""
+    config = transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    _gather_statistics(model := _load(transformers.MobileNetV2ForImageClassification, "", config, random_weights=True))
+    module = _Adapter(model, lambda model, image: model(image).logits)
+    proto = _export(module, (torch.randn(2, 3, 224, 224),), [{0: "batch"}])
+    return Network(proto, {"MobileNetV2, batch 1": (torch.randn(1, 3, 224, 224),)}, module)
+
+
 def resnet(random_weights: bool, batches: tuple[int, ...]) -> Network:
     config = transformers.ResNetConfig(num_labels=1000)
     model = _load(transformers.ResNetForImageClassification, "microsoft/resnet-50", config, random_weights)
-    if random_weights:  # without real statistics the activations grow with every block
-        for layer in model.modules():
-            layer.momentum = None
-        model.train()(torch.randn(4, 3, 224, 224))
+    if random_weights:
+        _gather_statistics(model)
         for name, scale in model.named_parameters():
             if name.endswith("layer.2.normalization.weight"):  # as in a trained network, a block adds only a little
                 torch.nn.init.uniform_(scale, 0.1, 0.3)

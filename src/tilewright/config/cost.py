@@ -193,6 +193,8 @@ class Estimate:
         step += fetching * columns * (_UNHIDDEN if right.is_in_place else 1)
         if rows * depth * steps * 4 > target.staging_bytes:  # the next tile no longer finds the rows in cache
             step += fetching * rows * _UNHIDDEN
+        if steps > 1 and config.grid[1] > 1:  # it jumps between the panels
+            step += _CPU_TILE * config.grid[1]
         # Threads steal work, so the last one finishes only part of a tile late. Nothing prefetches their first panels.
         turns = max(-(-tiles // target.units), tiles / target.units + 0.25 * (target.units > 1))
         return turns * (steps * step + _CPU_TILE) + 2 * fetching * config.subgroup[1]

@@ -13,11 +13,10 @@ from tilewright.graph.words import elements_in_word
 from tilewright.indexing.expression import Index, as_index, ceil_divide, round_up, variable
 from tilewright.indexing.loops import Loops, Nest, Run
 from tilewright.indexing.maps import Bound, flat_position, linearize, open_bounds, trip_count
-from tilewright.runtime.arrays import aligned_bytes
+from tilewright.runtime.arrays import LINE_BYTES, aligned_bytes
 from tilewright.targets import Target
 
 _MOST_GROWTH = 8  # padding makes a constant larger, but windows over one could make it huge
-_LINE_BYTES = 64
 _MOST_ROWS = 12  # each row of a register tile may need an address register
 
 
@@ -53,7 +52,7 @@ class _Arena:
             self._free = aligned_bytes(max(self._block_bytes, array.nbytes))
         flat = self._free[: array.nbytes].view(array.dtype)
         flat.reshape(array.shape)[...] = array
-        self._free = self._free[round_up(array.nbytes, _LINE_BYTES).offset :]
+        self._free = self._free[round_up(array.nbytes, LINE_BYTES).offset :]
         return flat
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtypes import Array, DType, numpy_type
 from tilewright.errors import Error
 
-_LINE_BYTES, _SMALL_BYTES = 64, 32 << 10
+LINE_BYTES, _SMALL_BYTES = 64, 32 << 10
 _DLPACK_CUDA = 2
 
 
@@ -20,10 +20,10 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     """Uninitialised memory that starts on a cache line, so that no vector straddles two."""
     count = math.prod(shape) * dtype.bytes
     try:
-        raw = np.empty(count + _LINE_BYTES, np.uint8)
+        raw = np.empty(count + LINE_BYTES, np.uint8)
     except (MemoryError, ValueError):
         raise Error(f"there is not enough memory for {count} bytes; use smaller inputs") from None
-    return np.ndarray(shape, dtype.numpy, raw, -address_of(raw) % _LINE_BYTES)
+    return np.ndarray(shape, dtype.numpy, raw, -address_of(raw) % LINE_BYTES)
 
 
 def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
@@ -48,7 +48,7 @@ def report_exhaustion(error: Exception) -> None:
 
 def aligned(array: Array) -> Array:
     """A copy, unless the array is row-major and starts on a cache line."""
-    return array if array.flags.c_contiguous and not address_of(array) % _LINE_BYTES else aligned_copy(array)
+    return array if array.flags.c_contiguous and not address_of(array) % LINE_BYTES else aligned_copy(array)
 
 
 def aligned_copy(array: Array) -> Array:

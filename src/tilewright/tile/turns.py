@@ -23,12 +23,12 @@ from tilewright.graph import scalar
 from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, variable
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound, Bounds
+from tilewright.runtime.arrays import LINE_BYTES
 from tilewright.targets.records import DotInstruction
 from tilewright.tile.ir import Assign, Block, Dot, Fragment, Loop, Prefetch, Store, When
 from tilewright.tile.multiply_add import Reader, multiply_add
 
 Ahead = tuple[Buffer, Index, Index]  # the panel that comes next: its buffer, its start, and its elements for each k
-_PREFETCHES = 2  # for each k
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,9 @@ class Turns:
                 buffer, start, length = ahead
                 stride = ceil_divide(length, self.counts[0])
                 start += (self.block * depth + loop.variable) * stride
-                body += tuple(Prefetch(buffer, start + stride * n // _PREFETCHES) for n in range(_PREFETCHES))
+                # Two blocks or more ask for every line between them. A short one has the time to do so alone.
+                count = -(-length.offset * buffer.dtype.bytes // LINE_BYTES // (1 if 2 * rows <= self.tile[0] else 2))
+                body += tuple(Prefetch(buffer, start + stride * n // count) for n in range(count))
             earlier = scalar.masked(read(sums, offset), keeps)
             return (
                 Assign(registers, earlier),
