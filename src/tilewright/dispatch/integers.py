@@ -109,10 +109,10 @@ def _as_quantized(value: Scalar, depth: Loops) -> Quantized | None:
             return found and found._replace(bounds=found.bounds + at.bounds)
         case Apply("cast", DType.INT32 | DType.FLOAT32, (narrow,)) if not narrow.dtype.is_float:
             return _as_quantized(narrow, depth)
-        case Apply("subtract", _, (first, second)) if second.symbols.isdisjoint(depth):
+        case Apply("subtract", _, (first, second)):
             found = _as_quantized(first, depth)
             if found and found == Quantized(found.byte) and (zero := _as_zero(second, found.byte.dtype)):
-                return found._replace(zero=zero)
+                return found._replace(zero=zero) if zero.symbols.isdisjoint(depth) else None
         case Apply("multiply", DType.FLOAT32, (first, second)) if second.symbols.isdisjoint(depth):
             if (found := _as_quantized(first, depth)) and not found.scale:
                 return found._replace(scale=second)
