@@ -28,8 +28,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     suites = {
-        f"models-{arguments.models}": arguments.models
-        and functools.partial(models.table, arguments.random_weights),
+        f"models-{arguments.models}": arguments.models and functools.partial(models.table, arguments.random_weights),
         "attention": arguments.attention and functions.attention_table,
         "fused": arguments.fused and functions.fused_table,
         "products": arguments.products and functools.partial(operations.products_table, arguments.products),

@@ -84,7 +84,9 @@ def _rows(name: str, folder: Path, target: str, precisions: Sequence[str]) -> It
             if not error <= _TOLERANCES.get(precision, _TOLERANCES["int8"]):
                 raise tilewright.Error(f"{case} in {precision} differs from ONNX Runtime by {error:.1e}")
             times = time_model(model, inputs, [peer(theirs)])
-            yield row(case, precision, f"{error:.0e}", *(f"{x * 1e3:.2f}" for x in times), f"{times[1] / times[0]:.2f}x")
+            yield row(
+                case, precision, f"{error:.0e}", *(f"{x * 1e3:.2f}" for x in times), f"{times[1] / times[0]:.2f}x"
+            )
 
 
 def main() -> None:
@@ -101,7 +103,9 @@ def main() -> None:
     )
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    rows = [x for name in options.names or MODELS for x in _rows(name, options.folder, options.target, options.precisions)]
+    rows = [
+        x for name in options.names or MODELS for x in _rows(name, options.folder, options.target, options.precisions)
+    ]
     print(markdown(("Model", "Precision", "Error", "Tilewright, ms", "ONNX Runtime, ms", "Speed-up"), rows))
     print(f"\n{machine('cpu')}")
 

@@ -236,7 +236,9 @@ class _Generator:
         goes_back = ends_step * minimum(self.step.extent - 1 - self.step, 1)
         panel_size, below = self.depth.extent * stride, right.valid[1] * stride
         jump = panel_size + ends_step * (below - panel_size) - goes_back * turns.panel * panel_size
-        near = _NEAR_BYTES // access[0].dtype.bytes  # a lone block reads each line once, so it looks only a little ahead
+        near = (
+            _NEAR_BYTES // access[0].dtype.bytes
+        )  # a lone block reads each line once, so it looks only a little ahead
         jump = near + minimum(turns.counts[0] - 1, 1) * (jump - near)
         return buffer_of(access[0]), access[0].map.indices[0] + jump, stride
 
