@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.lowering import LoweringConfig
@@ -279,7 +280,8 @@ class Estimate:
             pieces = max((config.subgroup[1] // x.layout.minor for x in self.schedule.result_pieces if x), default=0)
             bands = config.subgroup[0] // self.instruction.rows if self.instruction else 0
             most |= {"store_stages": pieces * bands, "epilogue_stages": 1, "vector_stages": 1}
-        return dataclasses.replace(config, **{name: min(getattr(config, name), count) for name, count in most.items()})
+        fewer: dict[str, Any] = {name: min(getattr(config, name), count) for name, count in most.items()}
+        return dataclasses.replace(config, **fewer)
 
     def split_counts(self, share: float = 1) -> list[int]:
         """The counts worth comparing: those that just fill a whole number of waves, or part of one."""
