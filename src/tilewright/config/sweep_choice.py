@@ -103,7 +103,10 @@ class _Work:
         busy = 1 if 0 < holding <= lanes else _power_of_two(min(self.spare, self.columns / 2))
         across = max(min(_power_of_two(self.columns), threads, max(lanes, busy)), holding)
         if holding and self.sweep.columns:  # a few rows should still spread over all units, or further over their lanes
-            if self.rows <= units and lanes < self.columns <= _MOST_GPU_THREADS:
+            is_few = self.rows <= units and self.columns <= _MOST_GPU_THREADS
+            # With several operands too, one vector of each is the better share, as it leaves room for more rows.
+            is_short = len(_streams(self.sweep)) > 1 and self.columns in range(0, _GPU_THREADS // 2 + 1, lanes)
+            if self.columns > lanes and (is_few or is_short):
                 across = -(-self.columns // lanes) * lanes
             threads = max(lanes, min(threads, _power_of_two(self.rows * across / units)))
         grid = lanes // min(across, lanes), min(across, lanes)

@@ -25,6 +25,7 @@ from tilewright.tile.ir import Role, Workgroup
 from tilewright.tile.roles import divide_producer
 
 _WAVES = 8  # a kernel with more workgroups for each unit hides its latencies anyway
+_FEW_ELEMENTS = 1 << 14
 _GRAIN_BYTES, _LEAST_SHARE_BYTES, _MOST_SHARE_BYTES = 16, 2 << 10, 64 << 10
 
 
@@ -44,13 +45,10 @@ class HeadStart:
         if self._has_waited:
             builder.move(self._has_waited, builder.index(is_free))
         self._fetches_ahead = target.has_dependent_launch and only_copies and role is workgroup.roles[0]
-        is_one_wave = workgroup.number.extent.is_below(target.units + 1)
-        # On the same unit, the next kernel's weights would hold up this one's first copies.
-        leaves_room = is_one_wave and (workgroup.occupancy or 1) > 1 and len(workgroup.roles) > 1
-        self._starts_next_on_data = waits and not only_copies and leaves_room
+        self._starts_next_on_data = waits and not only_copies and _shares_units(workgroup, fixed, target)
         if waits and not only_copies:
             self._wait_unless(is_free)
-            if not leaves_room:
+            if not self._starts_next_on_data:
                 builder.call("start_dependents")  # only after the wait, as the next kernel may not wait at all
 
     def before_copy(self) -> None:
@@ -70,6 +68,17 @@ class HeadStart:
     def finish(self) -> None:
         if self._fetches_ahead:  # the copy engine works in order, so this comes after the kernel's own copies
             _fetch_ahead(self._builder, self._number)
+
+
+def _shares_units(workgroup: Workgroup, fixed: Collection[Buffer], target: Target) -> bool:
+    """Whether the next kernel would start beside this one, where its weights would hold up this one's first loads."""
+    first, *others = workgroup.roles
+    if not workgroup.number.extent.is_below(target.units + 1):
+        return False
+    if others:
+        return (workgroup.occupancy or 1) > 1
+    has_weights = any(not buffer.size.is_below(_FEW_ELEMENTS) for buffer in workgroup.parameters if buffer in fixed)
+    return not has_weights and sum(isinstance(statement, tile.Combine) for statement in first.body) > 1
 
 
 def with_early_copies(workgroup: Workgroup, fixed: Collection[Buffer]) -> Workgroup:

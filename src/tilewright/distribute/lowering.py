@@ -210,6 +210,7 @@ class _Distributor:
                     may_be_own = not self.loops and self.staged_bytes < _SPARE_BYTES
                     emit_combine(self.lane, statement, self.subgroup.extent, self._place, may_be_own)
                     shared.forget(*statement.fragments, *statement.running)
+                    self.head_start.on_data()
                 case tile.Mma() if self.target.matrix and self.target.matrix.operands:
                     emit_lane_mma(self.lane, statement)
                 case tile.Mma():

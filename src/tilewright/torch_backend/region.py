@@ -73,11 +73,15 @@ class Region:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         self._options = Options(target, simulated=runner == devices.SIMULATOR, deterministic=is_deterministic)
         self._instances: dict[tuple[int, ...], _Instance] = {}  # by the identities of the frozen tensors
+        self._latest: tuple[int, ...] = ()
 
     def __call__(self, frozen: list[torch.Tensor], arguments: list[Any], sizes: tuple[int, ...]) -> list[torch.Tensor]:
-        instance = self._instances.get(identities := tuple(map(id, frozen)))
+        instance = self._instances.get(self._latest)  # `id` is slow where an audit hook is installed
         if instance is None or not instance.weights.are_still(frozen):
-            instance = self._instantiate(frozen, identities, is_stale=instance is not None)
+            self._latest = identities = tuple(map(id, frozen))
+            instance = self._instances.get(identities)
+            if instance is None or not instance.weights.are_still(frozen):
+                instance = self._instantiate(frozen, identities, is_stale=instance is not None)
         for position in self._numbers:
             dtype, memory = self._interface.inputs[position].dtype, self._interface.placement.memory
             arguments[position] = torch.full((), arguments[position], dtype=dtype, device=memory)

@@ -35,7 +35,7 @@ class Weights:
         return [*map(torch.Tensor.data_ptr, tensors), *versions]
 
     def are_still(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return self._state_of(tensors) == self._state
+        return not tensors or (tensors[0].data_ptr() == self._state[0] and self._state_of(tensors) == self._state)
 
     def constants_of(self, program: Program, memory: torch.device) -> list[torch.Tensor]:
         """One that has the very bytes of a parameter is read from there, so that it is not held twice."""
