@@ -275,13 +275,17 @@ class Estimate:
         config, tiles = dataclasses.replace(self.config, splits=splits), -(-self.tiles * splits // self.target.units)
         if not self.is_static:
             return config
-        most = {"stages": max(2, tiles * -(-self.steps // splits) * self.taps)}
-        if tiles == 1 and self.target.copy_engine:
-            pieces = max((config.subgroup[1] // x.layout.minor for x in self.schedule.result_pieces if x), default=0)
-            bands = config.subgroup[0] // self.instruction.rows if self.instruction else 0
-            most |= {"store_stages": pieces * bands, "epilogue_stages": 1, "vector_stages": 1}
-        fewer: dict[str, Any] = {name: min(getattr(config, name), count) for name, count in most.items()}
-        return dataclasses.replace(config, **fewer)
+        fills = tiles * -(-self.steps // splits) * self.taps
+        config = dataclasses.replace(config, stages=min(config.stages, max(2, fills)))
+        if tiles > 1 or not self.target.copy_engine or not self.instruction:
+            return config
+        across = max((config.subgroup[1] // x.layout.minor for x in self.schedule.result_pieces if x), default=0)
+        return dataclasses.replace(
+            config,
+            store_stages=min(config.store_stages, across * config.subgroup[0] // self.instruction.rows),
+            epilogue_stages=min(config.epilogue_stages, 1),
+            vector_stages=min(config.vector_stages, 1),
+        )
 
     def split_counts(self, share: float = 1) -> list[int]:
         """The counts worth comparing: those that just fill a whole number of waves, or part of one."""
