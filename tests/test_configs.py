@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from driver_lines import check_product
-from random_configs import check_seed
+from random_configs import SOURCES, check_seed
 from support import Builder, check, model_of, normal
 
 import tilewright
+from tilewright.config.alternatives import config_problem
 from tilewright.config.lowering import LoweringConfig
+from tilewright.dispatch.ir import Bundle
 from tilewright.tuning.file import Entry, Measured, write_entry
 
 FIXTURE = Path(__file__).parent / "fixtures" / "tuning-format-1.toml"
@@ -144,6 +146,17 @@ def test_a_tuned_config_that_no_longer_fits_is_passed_over_but_an_edited_one_is_
 def test_bad_arguments(options, message):
     with pytest.raises(tilewright.Error, match=message):
         tilewright.compile(SOFTMAX, **HOPPER, **options)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_the_rules_for_given_configs_allow_what_the_heuristics_choose(target):
+    for source in [SOFTMAX, *SOURCES[6:]]:
+        explanation = tilewright.explain(source, target=target, device="sim")
+        (linked,) = explanation.recording.programs
+        for parts in linked.parts.values():
+            whole, usual = parts[0].lowering.whole, parts[0].lowering.variant.config
+            configs = [] if isinstance(whole, Bundle) else [part.lowering.variant.config for part in parts]
+            assert not any(config_problem(whole, linked.target, config, usual) for config in configs)
 
 
 def test_random_configs_are_refused_or_right():

@@ -123,8 +123,9 @@ def _sweep_misfits(schedule: SweepSchedule, usual: LoweringConfig) -> Iterator[s
         yield f"its memory is contiguous along the {('rows', 'columns')[sweep.vector_axis]}, and so must its vectors be"
     if max(config.thread) > (widest := 1 if width == 1 else _MOST_WIDENING * width):
         yield f"its vectors may have at most {widest} elements"
-    if schedule.target.is_cpu and not schedule.squares and config.subgroup != config.thread:
-        yield f"a CPU's subgroup tile must be its one vector, {config.thread}"
+    most = 1 if sweep.scan else schedule.target.registers
+    if schedule.target.is_cpu and (config.lanes[0] > most or config.lanes[1] > 1):
+        yield f"a subgroup tile of {config.subgroup} is {config.lanes} vectors, and may be at most ({most}, 1)"
     if config.padding[2] > 1:
         yield "a sweep pads only its rows and its columns"
 
