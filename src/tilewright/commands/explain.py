@@ -9,7 +9,7 @@ from tilewright.commands.options import (
     add_json_option,
     as_json,
     compile_options,
-    named_sizes,
+    add_at_option,
     refuse_overwriting,
     write_text,
 )
@@ -27,14 +27,7 @@ _COLUMNS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
-    parser.add_argument(
-        "--at",
-        type=named_sizes,
-        action="append",
-        default=[],
-        metavar="NAME=N,...",
-        help="the dynamic sizes that counts and times are for (default: 1); the code stays dynamic",
-    )
+    add_at_option(parser, "the dynamic sizes that counts and times are for (default: 1); the code stays dynamic")
     parser.add_argument("--measure", action="store_true", help="run it on random inputs, and time every launch")
     parser.add_argument("--html", metavar="FILE", help="write one page with the graph, a roofline, layouts and code")
     parser.add_argument("--csv", metavar="FILE", help="write one row for each dispatch")

@@ -54,6 +54,10 @@ def add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dump", metavar="FOLDER", help="write the IR after every stage, and each stage's time")
 
 
+def add_at_option(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--at", type=_sizes, action="append", default=[], metavar="NAME=N,...", help=meaning)
+
+
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
 
@@ -78,7 +82,7 @@ def _size(text: str) -> tuple[str, int]:
     return name, int(value)
 
 
-def named_sizes(text: str) -> dict[str, int]:
+def _sizes(text: str) -> dict[str, int]:
     """A comma ends a size only after its number, as the names in a model may hold any character."""
     return dict(map(_size, re.sub(r"(=\d+), *", "\\1\0", text).split("\0")))
 

@@ -14,7 +14,7 @@ from tilewright.commands.options import (
     add_source_options,
     as_json,
     compile_options,
-    named_sizes,
+    add_at_option,
     positive_seconds,
     sources_of,
 )
@@ -34,14 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to spend on each source (default: %(default)g)",
     )
-    parser.add_argument(
-        "--at",
-        type=named_sizes,
-        action="append",
-        default=[],
-        metavar="NAME=N,...",
-        help="dynamic sizes to tune for; may be repeated (default: all 64, and all 1)",
-    )
+    add_at_option(parser, "dynamic sizes to tune for; may be repeated (default: all 64, and all 1)")
     add_compile_options(parser)
     add_json_option(parser)
 
