@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from support import model_of, normal
 
 import tilewright
-from tilewright import benchmark
+from tilewright import benchmark, devices
 from tilewright.commands.main import main
+from tilewright.dtypes import DType
 
 PRODUCT = "gemm -m 4 -n 5 -k 6"
 MODEL = """<ir_version: 8, opset_import: ["": 17]>
@@ -214,3 +216,13 @@ def test_bench_checks_bfloat16_precision_in_the_simulator(command, source):
     row = re.fullmatch(r"ok +error (\S+) \(worst (\S+)\) against f32  (.*)\n", command("bench", source, *options).out)
     assert row[3] == source
     assert all(1e-4 < float(error) < 2e-2 for error in row.groups()[:2]), "a few roundings to 8 bits"
+
+
+@pytest.mark.skipif(not devices.resolve("cpu", None)[0].dot_for(DType.UINT8, DType.INT8), reason="no int8 dots")
+def test_bench_reports_the_error_of_int8_and_fails_a_wild_one(command, monkeypatch):
+    onnx.save(model_of(lambda b, x: b.MatMul(x, b.weight(64, 64)), normal(32, 64)), "layer.onnx")
+    arguments = "bench", "layer.onnx", "--precision", "int8", "--check-only"
+    (row,) = json.loads(command(*arguments, "--json").out)["results"]
+    assert 1e-3 < row["precision_error"] < 5e-2
+    monkeypatch.setattr(benchmark, "_MOST_PRECISION_ERROR", 1e-3)
+    assert "differs from that of float32" in command(*arguments, status=1).err

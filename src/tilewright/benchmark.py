@@ -23,6 +23,9 @@ from tilewright.measurement.peers import Peer, onnxruntime_peers, torch_peers
 from tilewright.measurement.timing import floor_seconds, time_model
 from tilewright.measurement.verification import relative_errors, verify_graph, verify_problem
 from tilewright.model import Model
+from tilewright.saved.contents import is_saved
+
+_MOST_PRECISION_ERROR = 0.25
 
 
 @dataclass
@@ -76,20 +79,18 @@ def _fill(
     content, narrowed_to = sources.read_source(source), api.PRECISIONS[options.get("precision") or "f32"]
     peers = _peers(source, content, model, against) if against and not check_only else {}
 
-    if narrowed_to:
-        unrounded = {name: value for name, value in options.items() if name not in ("precision", "dump")}
-        exact, inputs = api.compile(source, **unrounded), random_inputs(model.inputs)
-        result.precision_error, result.worst_precision_error = relative_errors(model(*inputs), exact(*inputs))
-    is_line = isinstance(content, Problem)
-    if is_line and narrowed_to is DType.INT8:
+    is_line, is_quantized = isinstance(content, Problem), narrowed_to is DType.INT8
+    if is_line and is_quantized:
         raise Error("precision 'int8' is for constant weights, and a driver line has none; use 'bf16' or 'f32'")
     inputs = random_inputs(model.inputs, rounded_to=narrowed_to if is_line else None)
     result.inputs = ", ".join(f"{x.name}: {x.dtype}{list(y.shape)}" for x, y in zip(model.inputs, inputs, strict=True))
-    outputs = model(*inputs)
+    exact = _compare_with_float32(result, source, model, options) if narrowed_to else model
+    # Quantisation bounds no single element's error, so there the interpreter checks the code that it is compared with.
+    outputs = (exact if is_quantized else model)(*inputs)
     if not isinstance(content, Problem):
         sizes = {symbol.name: 1 for symbol in model.program.sizes} | dict(options.get("sizes") or {})
         graph = sources.import_source(content, sizes)
-        result.error_share = verify_graph(graph, inputs, outputs, narrowed_to)
+        result.error_share = verify_graph(graph, inputs, outputs, None if is_quantized else narrowed_to)
         operations, dtype = _contraction_work(graph)
     else:
         result.error_share = verify_problem(content, inputs, outputs, narrowed_to)
@@ -108,7 +109,19 @@ def _fill(
         result.speedup = result.peer_seconds / seconds
 
 
+def _compare_with_float32(result: Measurement, source: sources.Source, model: Model, options: dict[str, Any]) -> Model:
+    """Records the errors, and gives the float32 model."""
+    exact = api.compile(source, **{name: x for name, x in options.items() if name not in ("precision", "dump")})
+    inputs = random_inputs(model.inputs)
+    result.precision_error, result.worst_precision_error = relative_errors(model(*inputs), exact(*inputs))
+    if result.precision_error > _MOST_PRECISION_ERROR:
+        raise Error(f"wrong result: it differs from that of float32 by {result.precision_error:.0%} of its norm")
+    return exact
+
+
 def _peers(source: sources.Source, content: sources.Content, model: Model, against: str) -> dict[str, Peer]:
+    if is_saved(source):
+        raise Error("peers cannot read a saved model; name the file that it was compiled from")
     if not isinstance(content, OnnxModel | Problem):
         raise Error("an exported program has no peers to compare with; measure it alone")
     is_model = isinstance(content, OnnxModel)

@@ -11,12 +11,13 @@ from tilewright.config.chain import ChainSchedule
 from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cpu_chain import CpuChainSchedule
+from tilewright.config.lowering import LoweringConfig
 from tilewright.config.masks import realign_masks
 from tilewright.config.neighbours import suit_neighbours
 from tilewright.config.overrides import Overrides, overridden
 from tilewright.config.realignment import realign_operands
 from tilewright.config.schedules import BundleSchedule, schedules_of
-from tilewright.config.selection import Split, Variant, select_variants
+from tilewright.config.selection import Origin, Split, Variant, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.config.transposition import transpose_filters
 from tilewright.dispatch.chaining import chain_contractions
@@ -97,14 +98,18 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     return compile_calls(graph, calls, options, trace)
 
 
-def compile_calls(graph: Graph, calls: list[Call], options: Options, trace: Trace) -> Program:
-    """The second half, which tuning runs on one call at a time. Of the graph it needs only the inputs and outputs."""
+def compile_calls(
+    graph: Graph, calls: list[Call], options: Options, trace: Trace, forced: LoweringConfig | None = None
+) -> Program:
+    """The second half. Tuning runs it with a `forced` config and a graph of only inputs and outputs."""
     target, outputs = options.target, set(graph.outputs.values())
     with Linker(target, options.simulated, trace) as linker:
         ranked = linker.queue.rank(dict.fromkeys(call.dispatch for call in calls), target, options.split)
 
         @functools.cache
         def variants_of(dispatch: Dispatch) -> list[Variant]:
+            if forced:
+                return [Variant(forced, origin=Origin.GIVEN)]
             best = ranked[dispatch].result() if dispatch in ranked else select_variants(dispatch, target, options.split)
             return overridden(best, dispatch, target, options.overrides)
 

@@ -5,11 +5,11 @@ import argparse
 from tilewright.commands import report
 from tilewright.commands.options import (
     SOURCE_HELP,
+    add_at_option,
     add_compile_options,
     add_json_option,
     as_json,
     compile_options,
-    add_at_option,
     refuse_overwriting,
     write_text,
 )

@@ -9,12 +9,12 @@ from tilewright.benchmark import describe
 from tilewright.commands.options import (
     FAILED,
     INTERRUPTED,
+    add_at_option,
     add_compile_options,
     add_json_option,
     add_source_options,
     as_json,
     compile_options,
-    add_at_option,
     positive_seconds,
     sources_of,
 )

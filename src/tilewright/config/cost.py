@@ -12,7 +12,6 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.lowering import LoweringConfig

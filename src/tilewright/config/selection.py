@@ -88,6 +88,7 @@ def _rivals(cycles: dict[LoweringConfig, float], best: LoweringConfig) -> tuple[
     return tuple(sorted((x for x in alike if cycles[x] <= cycles[best] + _RIVAL_CYCLES), key=cycles.__getitem__))
 
 
+@functools.lru_cache(maxsize=64)  # configs with one patch leave the same borders
 def select_for_share(dispatch: Dispatch, target: Target) -> LoweringConfig:
     """For a part of a reduction, whose results are partial sums however few its shares are."""
     cycles = dict(Ranking(dispatch, target, patches=False).partial_options(usual_sizes(dispatch), also=[1]))

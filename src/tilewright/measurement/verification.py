@@ -17,7 +17,6 @@ from tilewright.measurement.reference import Sample, sample_results
 _FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 _TERMS_PER_TRUNCATION = 8
 _LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS, _KERNEL_EPSILONS = 1e-4, 8, 4
-_BYTE_EPSILON = 1 / 32  # a step is a share of a whole row's range, and not of each value
 
 
 def verify_problem(
@@ -69,9 +68,8 @@ def verify_graph(
     graph: Graph, inputs: Sequence[Array], outputs: Sequence[Array], narrowed_to: DType | None = None
 ) -> float:
     """Errors pass through many ops, so they are measured against each output's largest value. Integers must match."""
-    types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32, DType.FLOAT32}
+    types = {tensor.dtype for tensor in graph.tensors()} | {narrowed_to or DType.FLOAT32}
     epsilon = max(float(_limits(dtype).eps) for dtype in types if dtype.is_float)
-    epsilon = _BYTE_EPSILON if narrowed_to is DType.INT8 else epsilon
     tolerance, shares = max(_LEAST_MODEL_TOLERANCE, _MODEL_EPSILONS * epsilon), []
     for (name, tensor), output, expected in zip(graph.outputs.items(), outputs, interpret(graph, inputs), strict=True):
         largest = 0.0
@@ -85,6 +83,8 @@ def verify_graph(
 
 def verify_alike(found: Array, expected: Array, places: Array, types: Iterable[DType]) -> float:
     """Two kernels of one dispatch, which sum in different orders and round to `types` on the way."""
+    if found.tobytes() == expected.tobytes():  # as most are, and this is far quicker
+        return 0
     allowed = np.zeros(expected.shape)
     if DType.of(expected.dtype).is_float:
         expected, epsilon = expected.astype(np.float64), max(float(_limits(x).eps) for x in types if x.is_float)
@@ -94,11 +94,13 @@ def verify_alike(found: Array, expected: Array, places: Array, types: Iterable[D
 
 
 def relative_errors(outputs: Sequence[Array], exact: Sequence[Array]) -> tuple[float, float]:
-    """By the norm and by the largest value, each for the float output that is worst. They are reported, not judged."""
+    """By the norm and by the largest value, each for the float output that is worst."""
     errors: list[tuple[Any, ...]] = [(0, 0)]
     for found, expected in zip(outputs, exact, strict=True):
         if DType.of(expected.dtype).is_float:
-            is_finite = np.isfinite(found) & np.isfinite(expected)
+            is_finite = np.isfinite(expected)
+            if not np.isfinite(found[is_finite]).all():
+                raise Error("wrong result: it is not finite everywhere that float32's is")
             difference, values = (x[is_finite].astype(np.float64) for x in (found, expected))
             difference -= values
             if values.any():

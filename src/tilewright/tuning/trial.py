@@ -9,10 +9,7 @@ import numpy as np
 
 from tilewright import devices
 from tilewright.config.cost import Sizes
-from tilewright.config.keys import key_of
 from tilewright.config.lowering import LoweringConfig
-from tilewright.config.overrides import Override
-from tilewright.config.selection import Origin, Variant
 from tilewright.dispatch.ir import Bundle, Call, Dispatch, buffer_of
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
@@ -67,9 +64,8 @@ class Trial:
         self._seeds = itertools.count()
 
     def contender(self, config: LoweringConfig) -> Contender:
-        overrides = {key_of(self._dispatch): [Override(Variant(config, origin=Origin.GIVEN), "a trial")]}
-        options = Options(self._target, simulated=self._device == devices.SIMULATOR, overrides=overrides)
-        program = compile_calls(self._graph, self._calls, options, Trace(None))
+        options = Options(self._target, simulated=self._device == devices.SIMULATOR)
+        program = compile_calls(self._graph, self._calls, options, Trace(None), config)
         if not (binding := Binding(program, tuple(self._sizes[symbol] for symbol in program.sizes))).applies:
             raise Error("its indices are too narrow for these sizes")
         return Contender(config, binding, self._device)
