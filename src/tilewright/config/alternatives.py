@@ -25,16 +25,7 @@ _RING_STAGES = "halo_stages", "epilogue_stages", "vector_stages", "store_stages"
 _UNUSED_FIELDS = {
     "contraction": (),
     "chain": ("padding", "patch", "shuffles", "vector_stages", "head"),
-    "sweep": (
-        "patch",
-        "shuffles",
-        "halo_stages",
-        "epilogue_stages",
-        "vector_stages",
-        "store_stages",
-        "cluster",
-        "head",
-    ),
+    "sweep": ("patch", "shuffles", *_RING_STAGES, "cluster", "head"),
 }
 _UNUSED_ON_A_CPU = "shuffles", *_RING_STAGES, "occupancy", "head"
 # Beyond these, a slip of the finger would make the code or its buffers enormous.
