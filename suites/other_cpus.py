@@ -41,7 +41,7 @@ def serve():
                 if program:
                     executables[number] = program, devices.load("cpu", program)
                 program, executable = executables[number]
-                reply = executable.run(Binding(program, sizes), inputs)
+                reply = [executable.run(Binding(program, sizes), inputs), inputs]
             except Exception as error:
                 reply = type(error), error.args, vars(error)
             pickle.dump(reply, sys.stdout.buffer)
@@ -72,19 +72,23 @@ class Emulator:
 
     def run(self, number, binding, inputs):
         """A crash fails one test, and the next gets a new process."""
+        inputs = list(map(arrays.to_host, inputs))
         with self.lock:
             if not self.process or self.process.poll() is not None:
                 self.process, self.loaded = Popen(self.command, stdin=PIPE, stdout=PIPE), set()
             program = None if number in self.loaded else binding.program
             self.loaded.add(number)
-            pickle.dump((number, program, binding.sizes, list(map(arrays.to_host, inputs))), self.process.stdin)
+            pickle.dump((number, program, binding.sizes, inputs), self.process.stdin)
             self.process.stdin.flush()
             reply = pickle.load(self.process.stdout)
-        if isinstance(reply, list):
-            return reply
-        error = reply[0].__new__(reply[0], *reply[1])
-        vars(error).update(reply[2])
-        raise error
+        if isinstance(reply, tuple):  # errors need not be made from their own arguments
+            error = reply[0].__new__(reply[0], *reply[1])
+            vars(error).update(reply[2])
+            raise error
+        for given, found in zip(inputs, reply[1], strict=True):
+            if given.tobytes() != found.tobytes():  # the program works in place
+                given[...] = found
+        return reply[0]
 
 
 def main():
