@@ -41,6 +41,9 @@ def _shuffles(b, x):
         b.Resize(x, "", np.float32([1, 1, 2, 2]), mode="nearest"),
         b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
         b.AveragePool(x, kernel_shape=[2, 4], strides=[1, 3], pads=[1, 2, 0, 1]),
+        b.MaxPool(x, kernel_shape=[5, 6], pads=[2, 3, 2, 2]),
+        b.AveragePool(x, kernel_shape=[5, 5], strides=[2, 1], pads=[2] * 4, ceil_mode=1),
+        b.Resize(x, "", np.float32([1, 1, 1, 3]), mode="nearest"),
         b.Conv(b.Slice(x, [0], [1], [1]), b.weight(1, 1, 5, 5), strides=[2, 2], pads=[2] * 4),
     ]
 
@@ -97,7 +100,8 @@ def _ties(dtype, *shape):
     x = (normal(*shape) * 9).round()
     if np.issubdtype(dtype, np.integer):
         limits = np.iinfo(dtype)
-        return np.where(x > 12, limits.max, np.where(x < -12, limits.min, abs(x).astype(np.int64))).astype(dtype)
+        values = [limits.min, limits.max, limits.max // 2, limits.max // 2 + 1, limits.max >> 32, 0, 1, limits.min // 9]
+        return np.array(values, dtype)[abs(x).astype(int) % len(values)]
     return np.select([x > 15, x > 12, x < -15, x < -12], [np.nan, np.inf, -np.nan, -np.inf], x).astype(dtype)
 
 
@@ -114,6 +118,9 @@ def _check_top(model, x, count, largest):
         (np.float32, (2, 65, 3), 65),
         (np.float32, (2, 20000), 7),
         (np.float16, (1, 700), 700),
+        (np.float64, (2, 70), 70),
+        (np.int64, (1, 90), 90),
+        (np.uint64, (1, 9), 9),
         (np.int8, (2, 130), 100),
         (np.int32, (1, 257), 257),
         (np.uint32, (2, 3000), 9),
@@ -124,6 +131,13 @@ def test_sorts_are_stable_and_put_nan_last(dtype, shape, count, largest):
     x = _ties(dtype, *shape)
     proto = model_of(lambda b, x: b.TopK(x, [count], axis=1, largest=largest, outputs=2), x)
     _check_top(tilewright.compile(proto, target="cpu"), x, count, largest)
+
+
+def test_the_top_of_a_row_of_any_length(single_compile):
+    proto = model_of(lambda b, x: b.TopK(x, [5], largest=0, outputs=2), normal(2, 5), dynamic=True)
+    model = tilewright.compile(proto, target="cpu")
+    for x in (*(_ties(np.float32, 2, length) for length in (5, 130, 9000)), np.full((2, 70), np.nan, np.float32)):
+        _check_top(model, x, 5, largest=False)
 
 
 def test_one_sort_serves_any_length(single_compile):

@@ -5,15 +5,15 @@ import numpy as np
 from tilewright.backends.emitter import NAME, Emitter, accessed_type, constant, memory_type
 from tilewright.backends.llvm_text import Operand, fits_32_bits, part_with, sequence
 from tilewright.buffers import Buffer
-from tilewright.dtypes import DType
-from tilewright.indexing.expression import ZERO, Index, Symbol, ceil_divide, maximum, minimum, round_up
+from tilewright.dtypes import Array, DType
+from tilewright.indexing.expression import Index, Symbol, maximum, minimum
 from tilewright.indexing.layout import element_of
 from tilewright.indexing.maps import Bound, open_bounds
 from tilewright.targets.records import DotInstruction
 from tilewright.thread import ir
 
 _WIDEST_LOAD_BYTES = 2048
-_LONGEST_SHUFFLED_STRIDE = 3  # up to here, loading everything and picking beats a gather
+_LONGEST_SHUFFLED_STRIDE = 4  # up to here, loading everything and picking beats a gather
 
 
 class CpuEmitter(Emitter):
@@ -59,12 +59,18 @@ class CpuEmitter(Emitter):
     def holds(self, bound: Bound) -> Operand:
         """A run of positions is compared by which of them fit, which is much cheaper than as 64-bit vectors."""
         element = next((x for x in bound.position.variables if x is element_of(x.extent.offset)), None)
-        if element is None or not (inside := _elements_within(bound, element)):
+        if element is None or element in bound.extent.symbols or (steps := _steps(bound.position, element)) is None:
             return super().holds(bound)
-        positions = sequence("i32", range(element.extent.offset))
-        start, stop = (self.resize(self.index(edge, "i64"), "i32") for edge in inside)
-        below = self.binary("icmp slt", positions, stop)
-        return below if inside[0] is ZERO else self.binary("and", below, self.binary("icmp sge", positions, start))
+        first = bound.position - part_with(bound.position, element) + int(steps.min())
+        positions = sequence("i32", (steps - steps.min()).tolist())
+
+        def count(elements: Index) -> Operand:
+            return self.resize(self.index(maximum(minimum(elements, int(np.ptp(steps)) + 1), 0), "i64"), "i32")
+
+        below = self.binary("icmp slt", positions, count(bound.extent - first))
+        if first.is_nonnegative:
+            return below
+        return self.binary("and", below, self.binary("icmp sge", positions, count(-first)))
 
     def select(self, condition: Operand, chosen: Operand, otherwise: Operand) -> Operand:
         result = super().select(condition, chosen, otherwise)
@@ -105,12 +111,11 @@ class CpuEmitter(Emitter):
     def _load_and_pick(self, load: ir.Load) -> Operand | None:
         """For elements that lie close together, as those of a short stride, a repeat or a reflection do."""
         buffer, width, element = load.buffer, load.result.width, element_of(load.result.width)
-        steps = part_with(load.offset, element)
-        if steps is element or steps.symbols != {element} or not buffer.size.symbols.issubset(self.kernel.sizes):
+        varying, picks = part_with(load.offset, element), _steps(load.offset, element)
+        if picks is None or varying is element or not buffer.size.symbols.issubset(self.kernel.sizes):
             return None
-        picks = steps.evaluate({element: np.arange(width)})
-        first, count = load.offset - steps + int(picks.min()), int(np.ptp(picks)) + 1
-        if (span := round_up(count, width).offset) > _LONGEST_SHUFFLED_STRIDE * width:
+        first, count = load.offset - varying + int(picks.min()), int(np.ptp(picks)) + 1
+        if (span := max(width, 1 << (count - 1).bit_length())) > _LONGEST_SHUFFLED_STRIDE * width:
             return None
         lead = first.offset % (span - count + 1)  # so that neighbouring taps of a window share their run
         offset = first - lead + element_of(span)
@@ -219,14 +224,11 @@ def _number(value: float, dtype: DType) -> Operand:
     return constant(dtype, np.array(value, dtype.numpy).tobytes())
 
 
-def _elements_within(bound: Bound, element: Symbol) -> tuple[Index, Index] | None:
-    """The start and the stop of those for which the bound holds, if its position rises evenly."""
-    stride = bound.position.stride(element)
-    if not stride or (stride.constant or 0) < 1 or element in bound.extent.symbols:
-        return None
-    first = bound.position - stride * element
-    start, stop = (maximum(minimum(ceil_divide(x - first, stride), element.extent), 0) for x in (ZERO, bound.extent))
-    return ZERO if first.is_nonnegative else start, stop
+def _steps(index: Index, element: Symbol) -> Array | None:
+    """What each element of a vector adds to the index, if that is known and small."""
+    varying = part_with(index, element)
+    is_known = varying.symbols == {element} and fits_32_bits(varying)
+    return varying.evaluate({element: np.arange(element.extent.offset)}) if is_known else None
 
 
 def _aligned(pointer: Operand, buffer: Buffer) -> str:

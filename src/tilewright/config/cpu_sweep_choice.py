@@ -25,11 +25,11 @@ _MOST_TAPS = 9  # that are written out
 
 
 def choose_cpu_config(sweep: Sweep, target: Target, sizes: Mapping[Symbol, int], jam: Pair) -> LoweringConfig:
-    side = _side_of_squares(sweep, target)
-    axis, width = sweep.vector_axis, side or _width(sweep, target, jam)
+    patch = _patch(sweep, target.float_vector)
+    axis, width = sweep.vector_axis, patch[0] if patch else _width(sweep, target, jam)
     thread, registers = ((width, 1), (1, width))[axis], max(1, width // target.float_vector)
     rows = count_at(Run(sweep.rows, thread[0]).extent, sizes)
-    down = thread[0] * (side or 1)
+    down = math.prod(patch) if patch else thread[0]
     if axis and width > 1 and not sweep.scan:  # the passes of a short row wait for each other, but rows do not
         down = max(1, min(_REGISTERS_AT_ONCE // registers, rows))
     length = max(count_at(trip_count(x.loops), sizes) for x in sweep.passes)
@@ -41,7 +41,7 @@ def choose_cpu_config(sweep: Sweep, target: Target, sizes: Mapping[Symbol, int],
         subgroup=(down, thread[1]),
         thread=thread,
         padding=(*thread, 1),
-        patch=(side, side) if side else None,
+        patch=patch,
         jam=jam,
         stages=_steps_at_once(sweep) if jam == (1, 1) else 1,
         splits=max(1, min(4 * target.units * down // max(rows, down), length * down // _LEAST_SHARE)),
@@ -54,12 +54,16 @@ def _instructions(node: Scalar) -> int:
     return int(isinstance(node, Load | Apply))
 
 
-def _side_of_squares(sweep: Sweep, target: Target) -> int:
-    """0 unless operands are transposed in registers. With a few channels, shuffles or short vectors do as well."""
-    if not sweep.crosswise:
-        return 0
-    shortest = min(loop.extent.constant or target.float_vector for loop in sweep.rows[-2:])
-    return min(target.float_vector, 1 << (shortest - 1).bit_length()) if shortest >= _LEAST_SIDE else 0
+def _patch(sweep: Sweep, vector: int) -> Pair | None:
+    """Of the last two loops: a square to transpose in registers, or rows so short that a vector takes several."""
+    if sweep.reductions or sweep.searches or sweep.dispatch.is_ordered or len(sweep.rows) < 2:
+        return None
+    outer, inner = sweep.rows[-2:]
+    height, width = (loop.extent.constant or vector for loop in (outer, inner))
+    if sweep.crosswise and (shortest := min(height, width)) >= _LEAST_SIDE:
+        return (side := min(vector, 1 << (shortest - 1).bit_length())), side
+    runs_on = all(result.offset.stride(outer) is inner.extent for result in sweep.dispatch.results)
+    return (vector, width) if runs_on and 2 * width < vector <= height else None
 
 
 def _width(sweep: Sweep, target: Target, jam: Pair) -> int:

@@ -166,14 +166,14 @@ class SweepSchedule:
 
     def run(self, loops: Loops, axis: int) -> Run:
         """Padding to more than a vector asks for blocks: lanes then form a rectangle, as a transposition needs."""
-        if self.squares and not axis:
-            return Run(loops, patch=self.config.patch, strip=self.config.thread[0])
+        if self.target.is_cpu and (patch := self.config.patch) and not axis:
+            return Run(loops, patch=patch, strip=patch[1])
         return Run(loops, self.config.padding[axis], blocked=self.config.padding[axis] > self.config.thread[axis])
 
     @cached_property
     def squares(self) -> list[Load]:
         """Those that a CPU reads along their own contiguous loop, a square patch at a time, and then transposes."""
-        return self.sweep.crosswise if self.target.is_cpu and self.config.patch else []
+        return self.sweep.crosswise if self.target.is_cpu and self.config.patch == (self.config.thread[0],) * 2 else []
 
     @property
     def subgroups(self) -> int:
@@ -246,8 +246,8 @@ class SweepSchedule:
             )
         if min(config.thread) != 1 or max(config.thread).bit_count() != 1:
             return f"the thread tile {config.thread} must be one vector whose length is a power of two"
-        if self.squares and (config.patch, config.subgroup[0]) != ((config.thread[0],) * 2, config.thread[0] ** 2):
-            return f"a patch must be a square of the vector {config.thread[0]}, and the subgroup tile that one square"
+        if self.target.is_cpu and config.patch and (math.prod(config.patch), 1) != config.subgroup:
+            return f"a patch of {config.patch} must be one subgroup tile, not {config.subgroup}"
         if self.subgroups * self.target.lanes > 1024:
             return f"{self.subgroups} subgroups are more than 1024 threads"
         if config.reduction != self.layout.shape[1] or (not self.sweep.reductions and config.reduction != 1):

@@ -47,7 +47,7 @@ def join(first: Dispatch, second: Dispatch, unwanted: frozenset[Buffer], target:
         moved = later if inner is second else earlier
         if all(map(_is_rearranged, inner.results, moved.results)) and (both := _forwarded(earlier, later)):
             kept = tuple(result for result in both.results if result.buffer not in unwanted)
-            if _is_sweep(both) and _is_efficient(joined := _tidied(both, kept), first, target):
+            if _is_sweep(both) and _is_efficient(joined := _tidied(both, kept, target), first, target):
                 return joined
     return None
 
@@ -179,9 +179,10 @@ def _is_sweep(dispatch: Dispatch) -> bool:
     return all(result.offset.variables in (rows, loops) for result in dispatch.results)
 
 
-def _tidied(dispatch: Dispatch, results: tuple[Result, ...]) -> Dispatch:
+def _tidied(dispatch: Dispatch, results: tuple[Result, ...], target: Target) -> Dispatch:
     loops = tuple(loop for loop in dispatch.loops if any(loop in result.offset.symbols for result in results))
-    return exponentials_in_one_pass(simplify_loops(Dispatch(loops, results)))
+    tidied = simplify_loops(Dispatch(loops, results))
+    return tidied if target.is_cpu else exponentials_in_one_pass(tidied)  # a CPU would rather read a row again
 
 
 def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:

@@ -175,7 +175,7 @@ class _Generator:
     def _has_edges(self, blocks: Index) -> bool:
         """Whether the first and the last vector of a row are best written out, so that the others test nothing."""
         sweep = self.schedule.sweep
-        if sweep.vector_axis or self.schedule.squares or (blocks.constant or 0) < 2:
+        if sweep.vector_axis or self.config.patch or (blocks.constant or 0) < 2:
             return False
         return any(
             loop in symbols_of(access.map.bounds) or not access.map.indices[0].stride(loop)

@@ -1,12 +1,14 @@
 """Short ways to say common views, and padding that copies elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tilewright.graph.ir import Tensor, compute
+from tilewright.graph.hints import is_for_cpu
+from tilewright.graph.ir import Assembled, Piece, Tensor, compute, positions
 from tilewright.graph.ops import views
 from tilewright.graph.ops.views import with_axis
+from tilewright.graph.scalar import Scalar
 from tilewright.graph.sizes import assume_equal, assume_nonnegative
-from tilewright.indexing.expression import ONE, Index, IndexLike, as_index, maximum, minimum, product
+from tilewright.indexing.expression import ONE, ZERO, Index, IndexLike, as_index, maximum, minimum, product
 
 
 def row(x: Tensor, position: IndexLike, axis: int = 0) -> Tensor:
@@ -68,5 +70,16 @@ def pad_with_copies(x: Tensor, axis: int, before: Index, after: Index, mode: str
         period = maximum(2 * length - 2, 1)
         return minimum(position % period, period - position % period)
 
-    shape = with_axis(x.shape, axis, before + length + after)
-    return compute(shape, lambda at: x.read(with_axis(at, axis, start + source(at[axis] - before))))
+    def piece(first: Index, count: Index, place: Callable[[Index], Index]) -> Piece:
+        def element(at: views.At) -> Scalar:
+            return x.read(with_axis(at, axis, start + place(at[axis] + first)))
+
+        at = positions((part := compute(with_axis(x.shape, axis, count), element)).axes)
+        return Piece(part, part.axes, with_axis(at, axis, at[axis] + first + before))
+
+    whole = piece(-before, before + length + after, source).tensor
+    if not is_for_cpu.get() or length.constant is not None or axis != x.rank - 1:
+        return whole
+    # A CPU divides a vector by a dynamic size one element at a time, so it keeps that to the margins.
+    pieces = piece(-before, before, source), piece(length, after, source), piece(ZERO, length, lambda n: n)
+    return Assembled(x.dtype, whole.shape, pieces)

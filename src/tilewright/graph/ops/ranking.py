@@ -18,7 +18,7 @@ from tilewright.graph.ops.reductions import reduce
 from tilewright.graph.ops.sorting import sorting_order
 from tilewright.graph.ops.views import At, with_axis
 from tilewright.graph.scalar import Scalar, index_value, select
-from tilewright.indexing.expression import ZERO, Index, as_index, ceil_divide, minimum
+from tilewright.indexing.expression import ZERO, Index, as_index, ceil_divide, maximum, minimum
 
 _SHORTEST_BLOCK, _DYNAMIC_BLOCK = 4, 64
 
@@ -48,6 +48,8 @@ def leading_order(x: Tensor, axis: int, count: Index, descending: bool, owner: s
         return _first_sorted(part, axis, count, descending)
 
     blocks, none = ceil_divide(length, block), [ZERO] * x.rank
+    if is_for_cpu.get() and count.constant:  # then the number of candidates is known, even where the length is not
+        blocks = maximum(blocks, count)
     last = (
         math.nan
         if x.dtype.is_float and not descending

@@ -8,6 +8,7 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.folds import Aggregate
+from tilewright.graph.hints import is_for_cpu
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
 from tilewright.graph.ops.elementwise import (
     arithmetic,
@@ -28,6 +29,7 @@ from tilewright.indexing.maps import Bound
 
 # Up to these lengths a row is still on the chip for a second pass, which is cheaper than carrying several values.
 _LONGEST_HELD_ROW = 16384
+_LONGEST_CACHED_ROW = 1 << 18  # on a CPU, where a softmax then needs one exponential for each element
 SHORT_COLUMN = 1024  # the same where it may not be contiguous
 
 
@@ -113,7 +115,8 @@ def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[T
         return _reduce_wide("add", pointwise(lambda value, top: term(widen(value) - top), x, top), axes)
 
     require_operation("exp", x.dtype.computed)
-    if is_long(_count(x, axes)):
+    is_cached = is_for_cpu.get() and not is_precise and _count(x, axes).is_below(_LONGEST_CACHED_ROW)
+    if is_long(_count(x, axes)) and not is_cached:
         return _over_axes(x, axes, functools.partial(carried, 0)), _over_axes(x, axes, functools.partial(carried, 1))
     top = _reduce_wide("maximum", x, axes)
     if not is_precise:

@@ -9,6 +9,7 @@ each one a single instruction, by packing an element and its position into one i
 
 from collections.abc import Callable
 
+from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
 from tilewright.graph.folds import Search
@@ -111,12 +112,23 @@ def _stored(x: Structured) -> Tensor:
 
 
 def _key(value: Scalar) -> Scalar:
-    """An int32 that is in the same order."""
+    """A signed integer of 32 or 64 bits that is in the same order."""
+    dtype = DType.INT64 if value.dtype.bytes == 8 else DType.INT32
     if not value.dtype.is_float:
-        key = scalar.cast(value, DType.INT32)
-        return apply("xor", key, -(2**31)) if value.dtype is DType.UINT32 else key
-    magnitude = scalar.bitcast(apply("abs", value), DType.INT32)
-    return select(is_nan(value), 2**31 - 1, select(value < 0, -magnitude, magnitude))
+        key = scalar.cast(value, dtype)
+        is_shifted = value.dtype.bytes == dtype.bytes and not value.dtype.is_signed
+        return apply("xor", key, identity_of("maximum", dtype)) if is_shifted else key
+    magnitude = scalar.bitcast(apply("abs", value), dtype)
+    return select(is_nan(value), identity_of("minimum", dtype), select(value < 0, -magnitude, magnitude))
+
+
+def _order_by_halves(x: Tensor, axis: int, descending: bool) -> Tensor:
+    """A stable sort by the low half of each key, and then one by the high half."""
+    lows = pointwise(lambda value: scalar.cast(_key(value), DType.UINT32), x)
+    highs = pointwise(lambda value: scalar.cast(apply("shift_right", _key(value), 32), DType.INT32), x)
+    order = _packed_order(lows, axis, descending)
+    second = _packed_order(views.take_along(highs, order, axis, "sort"), axis, descending)
+    return views.take_along(order, second, axis, "sort")
 
 
 def _packed_order(x: Tensor, axis: int, descending: bool) -> Tensor:
@@ -145,7 +157,10 @@ def _packed_order(x: Tensor, axis: int, descending: bool) -> Tensor:
 
 def _merged_keys(keys: Tensor, axis: int, run: int, runs: Index) -> Tensor:
     """No two are equal, so a key's place in its own run needs no search."""
-    length, loops = keys.shape[axis], new_loops([runs if run == 1 else runs - 1])
+    length, loops = (
+        keys.shape[axis],
+        new_loops([runs if run == 1 else minimum(runs, ceil_divide(keys.shape[axis], run)) - 1]),
+    )
 
     def rank(at: At) -> Scalar:
         first, (other,) = at[axis] // (runs * run) * (runs * run), positions(loops)
@@ -168,8 +183,8 @@ def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
         return _is_less(widen(low(x)), widen(high(x)))
 
     is_huge = (x.shape[axis] - _POSITIONS // 2).is_nonnegative
-    if is_for_cpu.get() and x.dtype.bytes <= 4 and not is_huge and not x.shape[axis].is_below(2):
-        return _packed_order(x, axis, descending)
+    if is_for_cpu.get() and not is_huge and not x.shape[axis].is_below(2):
+        return (_order_by_halves if x.dtype.bytes == 8 else _packed_order)(x, axis, descending)
     return order_by(x.shape, axis, is_less)
 
 

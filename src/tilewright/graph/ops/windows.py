@@ -7,13 +7,14 @@ from tilewright.arithmetic import identity_of
 from tilewright.dtypes import DType
 from tilewright.errors import Error
 from tilewright.graph import scalar
+from tilewright.graph.hints import is_for_cpu
 from tilewright.graph.ir import Tensor, compute, new_loops, positions
 from tilewright.graph.ops.elementwise import cast, is_nan, require_floats, widen
 from tilewright.graph.ops.reductions import reduce_over
 from tilewright.graph.ops.views import At, read_padded
 from tilewright.graph.scalar import Scalar, apply, select
 from tilewright.graph.sizes import assume_nonnegative
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, maximum, minimum, product
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, maximum, minimum, product, total
 from tilewright.indexing.maps import Bound, Shape, linearize
 
 
@@ -66,8 +67,13 @@ def slide(x: Tensor, windows: Sequence[Window], outputs: At, taps: At) -> tuple[
 
 
 def _pool(combiner: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    counts = output_sizes(x, windows)
-    loops = new_loops(window.taps for window in windows)
+    counts, taps = output_sizes(x, windows), [window.taps for window in windows]
+    overlap = all((window.taps - 2 * window.stride).is_nonnegative for window in windows)
+    if is_for_cpu.get() and overlap and (2 * total(taps)).is_below(product(taps)):  # so an axis at a time is less work
+        for axis, window in enumerate(windows):
+            x = _pool(combiner, x, [window if n == axis else Window(ONE) for n in range(len(windows))])
+        return x
+    loops = new_loops(taps)
     fill = scalar.literal(identity_of(combiner, x.dtype), x.dtype)
 
     def element(at: At) -> Scalar:
