@@ -25,8 +25,8 @@ from tilewright.targets import CPUS, TARGETS
 
 TESTS = Path(__file__).parents[1] / "tests"
 KERNEL_TESTS = """
-    attention contractions control convolutions cpu_sweeps cpu_targets dispatches merging networks numerics
-    onnx_operators operators ordering random_graphs special_functions splitting
+    attention contractions control convolutions cpu_products cpu_sweeps cpu_targets dispatches merging
+    networks numerics onnx_operators operators ordering random_graphs special_functions splitting
 """
 SELECTION = "not gpu and not another_machine"
 

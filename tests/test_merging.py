@@ -146,7 +146,7 @@ def test_a_spelled_out_sum_of_exponentials_takes_one_pass(where):
         top = reductions.reduce("maximum", x, [1], keep_axes=True)
         return [top, total(arithmetic(lambda value, top: apply("exp", value - top), x, top), 1)]
 
-    x = normal(3, 17_000)
+    x = normal(3, 270_000 if where["target"] == "cpu" else 17_000)
     x[1], x[2, :9000] = -np.inf, -np.inf
     assert len(check(where, function, x, split=2).program.launches) == 2
 

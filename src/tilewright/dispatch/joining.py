@@ -181,8 +181,7 @@ def _is_sweep(dispatch: Dispatch) -> bool:
 
 def _tidied(dispatch: Dispatch, results: tuple[Result, ...], target: Target) -> Dispatch:
     loops = tuple(loop for loop in dispatch.loops if any(loop in result.offset.symbols for result in results))
-    tidied = simplify_loops(Dispatch(loops, results))
-    return tidied if target.is_cpu else exponentials_in_one_pass(tidied)  # a CPU would rather read a row again
+    return exponentials_in_one_pass(simplify_loops(Dispatch(loops, results)), target.is_cpu)
 
 
 def _is_efficient(dispatch: Dispatch, first: Dispatch, target: Target) -> bool:

@@ -33,13 +33,13 @@ def pick_one_hot(node: Scalar) -> Scalar:
     return node
 
 
-def exponentials_in_one_pass(dispatch: Dispatch) -> Dispatch:
+def exponentials_in_one_pass(dispatch: Dispatch, is_cpu: bool) -> Dispatch:
     """The maximum m of a long row and its sum of exp(x - m) are found together."""
     known: dict[Scalar, Scalar] = {}
     for node in scalar.reductions(*dispatch.values):
         match node:
             case Reduce("add", loops, Apply("exp", _, (Apply("subtract", _, (x, Reduce("maximum", own, y) as peak)),))):
-                is_alike = is_long(trip_count(loops)) and extents(own) == extents(loops)
+                is_alike = is_long(trip_count(loops), is_cpu) and extents(own) == extents(loops)
                 if is_alike and scalar.substitute(y, dict(zip(own, loops, strict=True))) is x:
                     top, rest = reduced("exponentials", own, (y, scalar.literal(0, y.dtype)))
                     known |= {peak: top, node: select(top.equals(-math.inf), math.nan, rest + 1)}

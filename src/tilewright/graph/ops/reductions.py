@@ -28,8 +28,7 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, product
 from tilewright.indexing.maps import Bound
 
 # Up to these lengths a row is still on the chip for a second pass, which is cheaper than carrying several values.
-_LONGEST_HELD_ROW = 16384
-_LONGEST_CACHED_ROW = 1 << 18  # on a CPU, where a softmax then needs one exponential for each element
+_LONGEST_HELD_ROW, _LONGEST_CACHED_ROW = 16384, 1 << 18  # on a GPU, and on a CPU
 SHORT_COLUMN = 1024  # the same where it may not be contiguous
 
 
@@ -60,8 +59,8 @@ def _count(x: Tensor, axes: Collection[int]) -> Index:
     return product(x.shape[axis] for axis in axes)
 
 
-def is_long(count: Index) -> bool:
-    return (count - _LONGEST_HELD_ROW - 1).is_nonnegative
+def is_long(count: Index, is_cpu: bool) -> bool:
+    return (count - (_LONGEST_CACHED_ROW if is_cpu else _LONGEST_HELD_ROW) - 1).is_nonnegative
 
 
 def _mean_wide(x: Tensor, axes: Collection[int]) -> Tensor:
@@ -115,8 +114,7 @@ def _exponentials(x: Tensor, axes: Collection[int], is_precise: bool) -> tuple[T
         return _reduce_wide("add", pointwise(lambda value, top: term(widen(value) - top), x, top), axes)
 
     require_operation("exp", x.dtype.computed)
-    is_cached = is_for_cpu.get() and not is_precise and _count(x, axes).is_below(_LONGEST_CACHED_ROW)
-    if is_long(_count(x, axes)) and not is_cached:
+    if is_long(_count(x, axes), is_for_cpu.get()):
         return _over_axes(x, axes, functools.partial(carried, 0)), _over_axes(x, axes, functools.partial(carried, 1))
     top = _reduce_wide("maximum", x, axes)
     if not is_precise:
@@ -165,7 +163,7 @@ def layer_norm(
     x: Tensor, axes: Collection[int], scale: Tensor, shift: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the inverse standard deviation."""
-    mean, squares = _mean_and_squares(x, axes, in_one_pass=is_long(_count(x, axes)))
+    mean, squares = _mean_and_squares(x, axes, in_one_pass=is_long(_count(x, axes), is_for_cpu.get()))
     inverse = _inverse_deviation(_variance(squares, _count(x, axes)), epsilon)
     normalized = pointwise(lambda value, mean, inverse: (widen(value) - mean) * inverse, x, mean, inverse)
     return _scale_and_shift(normalized, scale, shift, x.dtype), mean, inverse
