@@ -10,11 +10,11 @@ from io import BytesIO
 
 import jax
 import ml_dtypes
-import networks
 import numpy as np
 import onnx
 import pytest
 import torch
+from google.protobuf.message import DecodeError
 from jax_support import export
 from onnx_support import parse
 from saved_models import FOLDER, SOURCES, WEIGHT, expected
@@ -23,6 +23,7 @@ from support import assert_all_close, assert_close, model_of, normal
 import tilewright
 from tilewright import api, devices
 from tilewright.commands.main import main
+from tilewright.frontends.onnx.wire import parse_model
 from tilewright.saved import container, contents
 from tilewright.saved.weights import Weight, shared_with
 
@@ -182,13 +183,22 @@ def _large_source(language):
     if language == "torch":
         module = torch.nn.Sequential(torch.nn.Conv2d(50, 100, (3, 5)), torch.nn.Linear(450, 500))
         return torch.export.export(module, (torch.zeros(1, 50, 4, 454),))
-    return model_of(lambda b, x: networks.linear(b, networks.linear(b, x, 300, 500), 500, 300), normal(40, 300))
+    return model_of(_projections, normal(40, 200))
+
+
+def _projections(b, x):
+    """Three of them are stacked."""
+    queries, keys, values, last = (b.weight(200, 384) for _ in range(4))
+    scores = b.MatMul(b.MatMul(x, queries), b.Transpose(b.MatMul(x, keys)))
+    return b.MatMul(b.MatMul(b.Softmax(scores), b.MatMul(x, values)), b.Transpose(last))
 
 
 @pytest.mark.parametrize("language", ["onnx", "torch", "stablehlo"])
 def test_weights_are_stored_once_and_mapped(language, path):
-    _saved(_large_source(language), path)
+    model = _saved(_large_source(language), path)
     assert path.stat().st_size < 1.25 * 4 * 300_000
+    again = tilewright.compile(path, target="cpu")
+    assert [x.tobytes() for x in again.program.constants] == [x.tobytes() for x in model.program.constants]
     assert not any(x.flags.writeable or x.ctypes.data % 64 for x in tilewright.load(path).program.constants)
 
 
@@ -201,7 +211,7 @@ def test_a_weight_is_shared_only_where_every_bit_agrees(dtype):
     swapped[[packed.argmin(), packed.argmax()]] = packed.max(), packed.min()
     for constants, home in ([swapped, packed], packed), ([swapped], weight):
         found = shared_with(constants, {"w": Weight.of(weight)})["w"]
-        assert found.array is home
+        assert np.shares_memory(found.array, home)
         assert found.unpacked().tobytes() == weight.tobytes()
 
 
@@ -214,6 +224,23 @@ def test_an_onnx_file_is_not_needed_once_it_is_read(external, path, tmp_path):
         file.write_bytes(b"")
     model.save(path)
     _check(tilewright.compile(path, target="cpu"), "onnx")
+
+
+def test_an_onnx_file_is_parsed_as_protobuf_would_parse_it():
+    whole = SOURCES["onnx"]().SerializeToString()
+    generator, places = np.random.default_rng(0), [*range(150), *range(len(whole) - 150, len(whole))]
+    changed = (whole[:at] + generator.bytes(1) + whole[at + 1 :] for at in places)
+    for data in whole, whole + whole, *changed, *(whole[:at] for at in places):
+        try:
+            proto, found = parse_model(BytesIO(data))
+        except DecodeError:
+            with pytest.raises(DecodeError):
+                onnx.ModelProto.FromString(data)
+            continue
+        for tensor, raw in zip(proto.graph.initializer, found, strict=True):
+            if raw is not None:
+                tensor.raw_data = raw.tobytes()
+        assert proto == onnx.ModelProto.FromString(data)
 
 
 def test_any_damage_is_an_error(path):

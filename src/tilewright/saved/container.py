@@ -6,6 +6,7 @@ The prefix is the same in every version of the format, so any release can tell a
 """
 
 import contextlib
+import itertools
 import json
 import mmap
 import os
@@ -33,16 +34,30 @@ def _padding(count: int) -> bytes:
     return bytes(-count % _ALIGNMENT)
 
 
+def _holders(spans: Sequence[Array]) -> list[int]:
+    """Of each span of bytes, the number of the largest one that it lies in. Its alignment is the same in the file."""
+    holders, holder, end = list(range(len(spans))), 0, 0
+    for start, negated, number in sorted((x.ctypes.data, -x.size, number) for number, x in enumerate(spans)):
+        if start - negated <= end:
+            holders[number] = holder
+        elif not start % _ALIGNMENT:
+            holder, end = number, start - negated
+    return holders
+
+
 def _pieces(document: Any, arrays: Sequence[Array]) -> Iterator[Any]:
-    places, end = [], 0
-    for array in arrays:
-        places.append({"offset": end, "type": str(DType.of(array.dtype)), "shape": array.shape})
-        end += array.nbytes + len(_padding(array.nbytes))
+    spans = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
+    written = sorted(set(holders := _holders(spans)))
+    offsets = itertools.accumulate((spans[n].size + len(_padding(spans[n].size)) for n in written), initial=0)
+    shifts = {n: offset - spans[n].ctypes.data for n, offset in zip(written, offsets, strict=False)}
+    places = [
+        {"offset": span.ctypes.data + shifts[holder], "type": str(DType.of(x.dtype)), "shape": x.shape}
+        for x, span, holder in zip(arrays, spans, holders, strict=True)
+    ]
     header = json.dumps({"arrays": places, "document": document}, separators=(",", ":")).encode()
     yield _PREFIX.pack(_MAGIC, 0, VERSION, len(header))[_CHECKED_FROM:] + header + _padding(_PREFIX.size + len(header))
-    for array in arrays:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        yield _padding(array.nbytes)
+    for number in written:
+        yield from (spans[number], _padding(spans[number].size))
 
 
 def write(path: str | os.PathLike[str], document: Any, arrays: Sequence[Array]) -> None:

@@ -4,18 +4,19 @@ The compiler is not asked how it packed them. An arrangement is looked for and t
 that was rounded, folded or packed in some other way simply stays as it is.
 """
 
+import functools
 import itertools
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.dtypes import Array
 
-_MOST_AXES = 5
+_MOST_AXES, _MOST_STACKED = 5, 64
 _PROBES = 32
 
 
@@ -36,7 +37,7 @@ class Weight(NamedTuple):
 
     def unpacked(self) -> Array:
         if not self.order:
-            return self.array.reshape(self.shape)
+            return self.array
         first, *others = (self.shape[axis] for axis in self.order)
         ordered = np.moveaxis(self.array.reshape(-1, *others, self.panel), -1, 1).reshape(-1, *others)[:first]
         return ordered.transpose(np.argsort(self.order))
@@ -49,18 +50,28 @@ class Weight(NamedTuple):
         return element
 
 
-def shared_with(constants: Iterable[Array], weights: Mapping[str, Weight]) -> dict[str, Weight]:
+def shared_with(constants: Sequence[Array], weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """The same weights, each in one of the constants if it can be found there."""
-    known = {id(x): x for x in constants}
-    homeless = {name: x for name, x in weights.items() if id(x.array) not in known and x.array.size}
-    by_contents = defaultdict(list)
-    for constant in known.values() if homeless else ():
-        by_contents[_fingerprint(constant)].append(constant)
+    used = set(map(id, constants))
+    homeless = {name: x for name, x in weights.items() if id(x.array) not in used and x.array.size}
+    starts = {x.array.flat[:1].tobytes() for x in homeless.values()}  # no arrangement moves the first element
+
+    @functools.cache
+    def homes(dtype: np.dtype[Any], size: int) -> dict[int, list[Array]]:
+        """By checksum, the constants of about that size, and such parts of those that may be stacks of several."""
+        found = defaultdict(list)
+        for constant in constants:
+            if constant.dtype == dtype and 0 < (count := constant.size // size) <= _MOST_STACKED:
+                for part in constant.reshape(1 if constant.size % count else count, -1):
+                    if part[:1].tobytes() in starts:
+                        found[_checksum(part)].append(part)
+        return found
 
     def shared(weight: Weight) -> Weight:
-        values = weight.unpacked()
-        guesses = (x for constant in by_contents[_fingerprint(weight.array)] for x in _guesses(constant, weight.shape))
-        places = _spread_over(weight.shape)
+        if not (found := homes(weight.array.dtype, math.prod(weight.shape))):
+            return weight
+        values, places = weight.unpacked(), _spread_over(weight.shape)
+        guesses = (x for part in found[_checksum(weight.array)] for x in _guesses(part, weight.shape))
         likely = (x for x in guesses if all(x.element(at).tobytes() == values[at].tobytes() for at in places))
         return next((x for x in likely if np.array_equal(_bits(x.unpacked()), _bits(values))), weight)
 
@@ -71,9 +82,9 @@ def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 
 
-def _fingerprint(array: Array) -> tuple[str, int]:
+def _checksum(array: Array) -> int:
     """It depends neither on the order of the elements nor on zeros among them."""
-    return array.dtype.name, int(_bits(array).sum(dtype=f"u{max(4, array.itemsize)}"))
+    return int(_bits(array).sum(dtype=f"u{max(4, array.itemsize)}"))
 
 
 def _guesses(constant: Array, shape: tuple[int, ...]) -> Iterator[Weight]:
