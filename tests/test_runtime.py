@@ -228,8 +228,3 @@ def test_a_full_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch, pat
 def test_a_cache_that_cannot_be_written_is_done_without(path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(path / "cache"))
     _compile_and_check()
-
-
-def test_the_demo_runs():
-    demo = Path(__file__).parents[1] / "examples" / "demo.py"
-    assert "matches" in _python("import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", demo)

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import warnings
 import zipfile
 from io import BytesIO
 
@@ -87,8 +88,10 @@ def test_a_program_for_a_gpu_is_stored_exactly(target, path):
     program = contents.read(path).program
     assert repr(program) == repr(model.program)
     assert [x.tobytes() for x in program.constants] == [x.tobytes() for x in model.program.constants]
-    loaded = tilewright.load(path)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        loaded = tilewright.load(path)
     assert loaded.target == target or devices.hardware_problem(devices.TARGETS[target])
+    assert any("will run elsewhere" in str(x.message) for x in caught) == (loaded.device != model.device)
     assert_close(loaded(X)[0], expected(X), 1e-2)
 
 

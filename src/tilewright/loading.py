@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,16 +38,20 @@ def load(path: str | os.PathLike[str], *, target: str | None = None, device: str
             return model
         if target == "auto" and device == devices.SIMULATOR:
             target = home.name
-        elif target == "auto" and device is None and _is_present(home.device):
-            target = home.device
+        elif target == "auto" and device is None:
+            if problem := _absence(home.device):
+                warnings.warn(f"the model was saved for {home.name}, but will run elsewhere: {problem}", stacklevel=2)
+            else:
+                target = home.device
     return _compile(saved, target, device, {})
 
 
-def _is_present(device: str) -> bool:
+def _absence(device: str) -> str | None:
+    """Why this machine has no such device."""
     try:
-        return not devices.hardware_problem(devices.resolve(device, device)[0])
-    except Error:
-        return False
+        return devices.hardware_problem(devices.resolve(device, device)[0])
+    except Error as error:
+        return str(error)
 
 
 def _compile(saved: Contents, target: str, device: str | None, sizes: Mapping[str, int]) -> Model:
