@@ -61,7 +61,9 @@ def main() -> None:
             _, megabytes, mean = _process(start, caches[0], source, saved, 16, 128)
             rows.append(row(name, f"{seconds:.2f} s", f"{megabytes:.0f} MB"))
             means.append(mean)
-        sizes = f"The saved file has {saved.stat().st_size >> 20} MB, and the ONNX file {os.path.getsize(source) >> 20}."
+        sizes = (
+            f"The saved file has {saved.stat().st_size >> 20} MB, and the ONNX file {os.path.getsize(source) >> 20}."
+        )
     assert max(means) - min(means) <= 1e-4 * min(means), f"the results differ: {means}"
     print(markdown(("Start", "To the first result, at 1x16", "Peak memory, at 16x128"), rows))
     print(f"\n{sizes} {machine('cpu')}")
