@@ -21,8 +21,10 @@ import sys, time, numpy as np
 source, saved, batch, length = sys.argv[1:]
 {start}
 ids = np.full((int(batch), int(length)), 2023)
-result = run(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))[0]
-print(time.monotonic(), open("/proc/self/status").read().split("VmHWM:")[1].split()[0], np.abs(result).mean())
+inputs = dict(input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
+result, ended = run(**inputs)[0], time.monotonic()
+run(**inputs), run(**inputs)
+print(ended, open("/proc/self/status").read().split("VmHWM:")[1].split()[0], np.abs(result).mean())
 """
 _COMPILE = "import tilewright; run = tilewright.compile(source, target='cpu')"
 _STARTS = {  # each with whether the cache is empty
@@ -65,7 +67,7 @@ def main() -> None:
             f"The saved file has {saved.stat().st_size >> 20} MB, and the ONNX file {os.path.getsize(source) >> 20}."
         )
     assert max(means) - min(means) <= 1e-4 * min(means), f"the results differ: {means}"
-    print(markdown(("Start", "To the first result, at 1x16", "Peak memory, at 16x128"), rows))
+    print(markdown(("Start", "To the first result, at 1x16", "Peak memory, over three calls at 16x128"), rows))
     print(f"\n{sizes} {machine('cpu')}")
 
 
