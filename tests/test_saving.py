@@ -1,5 +1,6 @@
 """`Model.save` and `tilewright.load`."""
 
+import itertools
 import json
 import os
 import resource
@@ -221,12 +222,15 @@ def test_a_weight_is_shared_only_where_every_bit_agrees(dtype):
 @pytest.mark.parametrize("external", [False, True])
 def test_an_onnx_file_is_not_needed_once_it_is_read(external, path, tmp_path):
     (folder := tmp_path / "source").mkdir()
-    onnx.save(SOURCES["onnx"](), folder / "model.onnx", save_as_external_data=external)
-    model = tilewright.compile(folder / "model.onnx", target="cpu")
+    text = "g (float[n, 24] x, float[m, 50] b) => (y, z) { p = MatMul(x, w)  y = Add(p, b)  z = Mul(table, b) }"
+    proto = parse(text, w=WEIGHT, table=(table := normal(32, 1, 50)))
+    onnx.save(proto, folder / "model.onnx", save_as_external_data=external)
+    model = tilewright.compile(folder / "model.onnx", target="cpu", precision="bf16")
     for file in folder.iterdir():
         file.write_bytes(b"")
     model.save(path)
-    _check(tilewright.compile(path, target="cpu"), "onnx")
+    for again, b in itertools.product([model, tilewright.compile(path, target="cpu")], [normal(3, 50), normal(1, 50)]):
+        assert_all_close(again(X, b), [X @ WEIGHT + b, table * b], 1e-2)
 
 
 def test_an_onnx_file_is_parsed_as_protobuf_would_parse_it():
@@ -235,7 +239,7 @@ def test_an_onnx_file_is_parsed_as_protobuf_would_parse_it():
     changed = (whole[:at] + generator.bytes(1) + whole[at + 1 :] for at in places)
     for data in whole, whole + whole, *changed, *(whole[:at] for at in places):
         try:
-            proto, found = parse_model(BytesIO(data))
+            proto, found = parse_model(memoryview(data))
         except DecodeError:
             with pytest.raises(DecodeError):
                 onnx.ModelProto.FromString(data)

@@ -28,7 +28,6 @@ from tilewright.model import Model
 from tilewright.program import CALL_SEED
 from tilewright.saved import contents
 from tilewright.saved.contents import Contents, Portable
-from tilewright.saved.weights import shared_with
 from tilewright.targets import Target
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def model_of(
     content, fixed = read_source(source := _opened(source)), settings["sizes"]
     if isinstance(content, OnnxModel):
         model = deferral.Source(content, target.name, device, build, fixed).model()
-        content.weights = shared_with(model.program.all_constants, content.weights)
+        content.settle(model.program.all_constants)
     else:
         model = build(lambda more_sizes: _import(content, {**fixed, **more_sizes}))
     portable = (

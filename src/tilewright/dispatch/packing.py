@@ -13,6 +13,7 @@ from tilewright.graph.words import elements_in_word
 from tilewright.indexing.expression import Index, as_index, ceil_divide, round_up, variable
 from tilewright.indexing.loops import Loops, Nest, Run
 from tilewright.indexing.maps import Bound, flat_position, linearize, open_bounds, trip_count
+from tilewright.mapping import release
 from tilewright.runtime.arrays import LINE_BYTES, aligned_bytes
 from tilewright.targets import Target
 
@@ -99,6 +100,7 @@ def _pack_call(call: Call, contraction: Contraction, target: Target, arena: _Are
         panel, length = _arrangement(target, operand, free.extent, depth.inner_extent, is_right)
         array, offset = _packed(value, call, batch, free, depth, panel, length, group if is_right else 1)
         constant = Constant(arena.copy(array))
+        release(*(interpreter.constant_array(call.arguments[buffer_of(load)]) for load in scalar.loads(operand)))
         buffer = Buffer("right" if is_right else "left", constant.dtype, constant.size, Space.GLOBAL)
         constants[buffer] = constant
         return read(buffer, offset)

@@ -20,6 +20,7 @@ from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import Index, variable
 from tilewright.indexing.loops import Loops
+from tilewright.mapping import release
 from tilewright.targets import Target
 
 _Place = tuple[Tensor, Index, Index]  # the stack, its size, and where a member starts in it
@@ -63,6 +64,7 @@ def _stack(family: list[Call], places: dict[Tensor, _Place]) -> Call:
             continue
         if isinstance(tensors[0], Constant):
             stack: Tensor = Constant(np.concatenate([interpreter.constant_array(x).reshape(-1) for x in tensors]))
+            release(*map(interpreter.constant_array, tensors))
         else:
             stack = Tensor(first.name, buffer.dtype, (size,))
             places.update({x: (stack, size, buffer.size * n) for n, x in enumerate(tensors)})

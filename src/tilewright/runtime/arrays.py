@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.dtypes import Array, DType, numpy_type
 from tilewright.errors import Error
+from tilewright.mapping import in_pieces, map_of
 
 LINE_BYTES, _SMALL_BYTES = 64, 32 << 10
 _DLPACK_CUDA = 2
@@ -47,13 +48,15 @@ def report_exhaustion(error: Exception) -> None:
 
 
 def aligned(array: Array) -> Array:
-    """A copy, unless the array is row-major and starts on a cache line."""
-    return array if array.flags.c_contiguous and not address_of(array) % LINE_BYTES else aligned_copy(array)
+    """A copy, unless the array is row-major, starts on a cache line, and lies in no file."""
+    is_fit = array.flags.c_contiguous and not address_of(array) % LINE_BYTES and not map_of(array)
+    return array if is_fit else aligned_copy(array)
 
 
 def aligned_copy(array: Array) -> Array:
     result = empty(array.shape, DType.of(array.dtype))
-    result[...] = array
+    for piece in in_pieces(array):
+        result[piece] = array[piece]
     return result
 
 

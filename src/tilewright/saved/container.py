@@ -8,7 +8,6 @@ The prefix is the same in every version of the format, so any release can tell a
 import contextlib
 import itertools
 import json
-import mmap
 import os
 import shutil
 import struct
@@ -22,6 +21,7 @@ import numpy as np
 from tilewright.dtypes import Array, DType
 from tilewright.errors import Error
 from tilewright.files import model_file, replacing
+from tilewright.mapping import map_file
 
 VERSION = 1
 _MAGIC = b"\x89TILEW\r\n"
@@ -84,9 +84,9 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, list[Array]]:
     """The arrays are read-only views of the file."""
     name = repr(os.fspath(path))
     with model_file(path) as file:
-        if not (prefix := file.read(_PREFIX.size)) or not _MAGIC.startswith(prefix[: len(_MAGIC)]):
-            raise Error(f"{name} is not a saved model; make one with `model.save` or `tilewright compile -o`")
-        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        content = map_file(file)
+    if not (prefix := content[: _PREFIX.size].tobytes()) or not _MAGIC.startswith(prefix[: len(_MAGIC)]):
+        raise Error(f"{name} is not a saved model; make one with `model.save` or `tilewright compile -o`")
     _, checksum, version, header_bytes = _PREFIX.unpack(prefix.ljust(_PREFIX.size, b"\xff"))
     if len(prefix) < _PREFIX.size or zlib.crc32(content[_CHECKED_FROM:].data) != checksum:
         raise Error(f"{name} is damaged or cut short: its {content.size} bytes fail their checksum; copy it again")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import Array
+from tilewright.mapping import in_pieces
 
 _MOST_AXES, _MOST_STACKED = 5, 64
 _PROBES = 32
@@ -73,7 +74,7 @@ def shared_with(constants: Sequence[Array], weights: Mapping[str, Weight]) -> di
         values, places = weight.unpacked(), _spread_over(weight.shape)
         guesses = (x for part in found[_checksum(weight.array)] for x in _guesses(part, weight.shape))
         likely = (x for x in guesses if all(x.element(at).tobytes() == values[at].tobytes() for at in places))
-        return next((x for x in likely if np.array_equal(_bits(x.unpacked()), _bits(values))), weight)
+        return next((x for x in likely if _are_same(x.unpacked(), values)), weight)
 
     return {name: shared(x) if name in homeless else x for name, x in weights.items()}
 
@@ -82,9 +83,14 @@ def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 
 
+def _are_same(found: Array, values: Array) -> bool:
+    return all(np.array_equal(_bits(found[piece]), _bits(values[piece])) for piece in in_pieces(values))
+
+
 def _checksum(array: Array) -> int:
     """It depends neither on the order of the elements nor on zeros among them."""
-    return int(_bits(array).sum(dtype=f"u{max(4, array.itemsize)}"))
+    wide = np.dtype(f"u{max(4, array.itemsize)}")
+    return int(np.array([_bits(array[piece]).sum(dtype=wide) for piece in in_pieces(array)]).sum(dtype=wide))
 
 
 def _guesses(constant: Array, shape: tuple[int, ...]) -> Iterator[Weight]:

@@ -6,7 +6,7 @@ Protobuf frees a message only as a whole, and gives its bytes only as copies, so
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,10 @@ import numpy as np
 import onnx
 
 from tilewright.dtypes import Array, DType
+from tilewright.mapping import map_of
 from tilewright.runtime import arrays
 from tilewright.saved.contents import Portable
-from tilewright.saved.weights import Weight
+from tilewright.saved.weights import Weight, shared_with
 
 _LEAST_BYTES = 4096
 _TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
@@ -40,6 +41,13 @@ class OnnxModel:
     def restore(source: Portable) -> OnnxModel:
         return OnnxModel(onnx.ModelProto.FromString(source.graph), source.weights)
 
+    def settle(self, constants: Sequence[Array]) -> None:
+        """Once compiled, keep each weight in a constant if it is there, and none in a file, which may change."""
+        self.weights = {
+            name: x._replace(array=arrays.aligned(x.array)) if map_of(x.array) else x
+            for name, x in shared_with(constants, self.weights).items()
+        }
+
     def portable(self) -> Portable:
         return Portable("onnx", self.proto.SerializeToString(), self.weights)
 
@@ -48,10 +56,11 @@ def _fields(message: Any, left_out: str) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields() if field.name != left_out}
 
 
-def place(tensor: onnx.TensorProto, data: bytes | Array, weights: dict[str, Weight]) -> None:
+def place(tensor: onnx.TensorProto, data: bytes | memoryview, weights: dict[str, Weight]) -> None:
     """Data that does not fit goes to the tensor too, for the importer to report."""
     dtype, shape = _TYPES.get(tensor.data_type), tuple(tensor.dims)
     if dtype and min(shape, default=0) > 0 and _LEAST_BYTES <= len(data) == math.prod(shape) * dtype.bytes:
-        weights[tensor.name] = Weight.of(arrays.aligned(np.frombuffer(data, dtype.numpy).reshape(shape)))
+        array = np.frombuffer(data, dtype.numpy).reshape(shape)
+        weights[tensor.name] = Weight.of(array if map_of(array) else arrays.aligned(array))
     elif len(data):
         tensor.raw_data = bytes(data)

@@ -1,13 +1,7 @@
-"""Reads an ONNX file so that its initializers' data goes straight into arrays, and protobuf parses only the rest."""
-
-import io
-from typing import IO
+"""Parses an ONNX file but for its initializers' data, which protobuf would copy. That stays where it is."""
 
 import onnx
 from google.protobuf.message import DecodeError
-
-from tilewright.dtypes import Array
-from tilewright.runtime import arrays
 
 _RAW_DATA = (
     onnx.ModelProto.GRAPH_FIELD_NUMBER,
@@ -17,49 +11,45 @@ _RAW_DATA = (
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
-def parse_model(file: IO[bytes]) -> tuple[onnx.ModelProto, list[Array | None]]:
+def parse_model(data: memoryview) -> tuple[onnx.ModelProto, list[memoryview | None]]:
     """The model, and the bytes that each initializer of its main graph lacks."""
-    file = file if file.seekable() else io.BytesIO(file.read())
-    end, found = file.seek(0, io.SEEK_END), list[Array | None]()
-    file.seek(0)
-    return onnx.ModelProto.FromString(_without(_RAW_DATA, file, end, found)), found
+    found: list[memoryview | None] = []
+    return onnx.ModelProto.FromString(_without(_RAW_DATA, data, found)), found
 
 
-def _without(path: tuple[int, ...], file: IO[bytes], end: int, found: list[Array | None]) -> bytes:
-    """The message up to `end`, less the field that `path` leads to. `found` gets that field of each owner."""
+def _without(path: tuple[int, ...], message: memoryview, found: list[memoryview | None]) -> bytes:
+    """The message less the field that `path` leads to. `found` gets that field of each owner."""
     if len(path) == 1:
         found.append(None)
-    kept = bytearray()
-    while file.tell() < end:
-        number, kind = divmod(key := _read_varint(file), 8)
-        if kind == _VARINT:
-            kept += _varint(key) + _varint(_read_varint(file))
-            continue
-        count = _read_varint(file) if kind == _DELIMITED else _FIXED_BYTES.get(kind)
-        if count is None or count > end - file.tell():
-            raise DecodeError("a field is cut short, or of no known kind")
-        if kind != _DELIMITED:
-            kept += _varint(key) + file.read(count)
-        elif (number,) == path:
-            found[-1] = data = arrays.aligned_bytes(count)
-            if file.readinto(data) != count:  # type: ignore[attr-defined]
-                raise DecodeError("the file became shorter")
+    kept, end = bytearray(), 0
+    while (start := end) < len(message):
+        key, after_key = _read_varint(message, start)
+        number, kind = divmod(key, 8)
+        if kind in _FIXED_BYTES:
+            count, body = _FIXED_BYTES[kind], after_key
+        elif kind in (_VARINT, _DELIMITED):
+            count, body = _read_varint(message, after_key)
         else:
-            inner = _without(path[1:], file, file.tell() + count, found) if number == path[0] else file.read(count)
+            raise DecodeError("a field is of no known kind")
+        if (end := body if kind == _VARINT else body + count) > len(message):
+            raise DecodeError("a field is cut short")
+        if (number, kind) != (path[0], _DELIMITED):
+            kept += message[start:end]
+        elif len(path) == 1:
+            found[-1] = message[body:end]
+        else:
+            inner = _without(path[1:], message[body:end], found)
             kept += _varint(key) + _varint(len(inner)) + inner
-    if file.tell() > end:
-        raise DecodeError("a number runs past the end of its message")
     return bytes(kept)
 
 
-def _read_varint(file: IO[bytes]) -> int:
+def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
     value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 127) << shift
-        if byte[0] < 128:
-            return value
+    for number, byte in enumerate(message[start : start + 10]):
+        value |= (byte & 127) << 7 * number
+        if byte < 128:
+            return value, start + number + 1
     raise DecodeError("a number is cut short, or too long")
 
 
