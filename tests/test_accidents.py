@@ -22,6 +22,8 @@ from torch_support import backend, programs, strict  # noqa: F401
 import tilewright
 from tilewright import onnx_backend
 from tilewright.commands.main import main
+from tilewright.runtime.gpu import torch_inputs
+from tilewright.torch_backend.partition import Partition
 
 WORDS, PLACES = normal(10, 4), normal(6, 4, seed=1)
 EMBEDDER = """g (int32[2, n] ids, float[2, n] mask, int32[2, n] divisor) => (y) {
@@ -183,7 +185,9 @@ def test_the_positions_of_a_decoder_count_its_cache():
     cache = normal(1, networks.HEADS, networks.POSITIONS - 2, networks.HEAD)
     with pytest.raises(tilewright.Error, match=r"'input_ids'.* use length <= 2 or past <= 37"):
         model(integers(0, 9, 1, 3), cache, cache)
-    assert model(integers(0, 9, 1, 2), cache, cache)[1].shape[2] == networks.POSITIONS
+    _, *full = model(integers(0, 9, 1, 2), cache, cache)
+    with pytest.raises(tilewright.Error, match=r"past = 40 .* use past <= 39"):
+        model(integers(0, 9, 1, 1), *full)
 
 
 def test_a_length_that_is_too_short_gets_the_least_that_works():
@@ -285,3 +289,13 @@ def test_an_array_that_is_too_large_to_copy_is_refused():
     model = tilewright.compile(parse("g (float[n] x) => (y) { y = ReduceSum(x) }"), target="cpu")
     with pytest.raises(tilewright.Error, match=r"input 'x' .* allocate"):
         model(np.broadcast_to(np.float32(1), 1 << 47))
+
+
+def test_tensors_on_another_gpu_are_never_run_on_the_first():
+    with torch._subclasses.FakeTensorMode():
+        first, second = (torch.empty(3, device=f"cuda:{number}") for number in range(2))
+        graph = torch.fx.experimental.proxy_tensor.make_fx(torch.neg)(second)
+    assert "cuda:1 is not supported" in Partition(graph, is_backward=False).refusals["aten.neg.default"]
+    signatures = tilewright.compile(parse("g (float[3] x, float[3] z) => (y) { y = Add(x, z) }"), target="cpu").inputs
+    with pytest.raises(tilewright.Error, match="input 'x' is not on cuda:0"):
+        torch_inputs([second, first], signatures)

@@ -106,6 +106,14 @@ def test_huge_scores_pick_their_best_key(dtype, size):
     _check(F.scaled_dot_product_attention, query * size, key * size, value)
 
 
+def test_the_gradients_of_huge_scores_are_refused():
+    compiled, (query, key, value) = strict(F.scaled_dot_product_attention), _operands(70, 90, 32)
+    with pytest.raises(tilewright.Error, match="scaled scores within 1,048,576"):
+        for factor in (1e9, 1):  # on a GPU, the next call raises
+            _with_gradients(compiled, query * factor, key, value)[1].cpu()
+    _check(F.scaled_dot_product_attention, query * 1, key, value, compiled=compiled)
+
+
 def test_a_bias_has_a_gradient():
     bias = normal(2, 40, 50, grad=True, dtype=torch.bfloat16)
     _check(F.scaled_dot_product_attention, *_operands(40, 50, 16, batch=2), bias)

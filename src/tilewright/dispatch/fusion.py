@@ -207,6 +207,8 @@ def _may_inline(op: Structured, group: _Group, ends_a_kernel: bool, target: Targ
         return False  # a search reads it
     if sum(1 for _ in scalar.walk(group.body, op.body)) > _LARGEST_BODY:
         return False
+    if any(load.map.is_intricate for load in (*scalar.loads(op.body), *(load for load, _ in reads))):
+        return False
     if not reads:  # folding dropped the only use
         return True
     if products_in(group.body) and any(reduction for _, reduction in reads):

@@ -60,9 +60,7 @@ class _Arena:
 def _pack_call(call: Call, contraction: Contraction, target: Target, arena: _Arena) -> Call:
     def is_packable(operand: Scalar) -> bool:
         sources = [call.arguments[buffer_of(load)] for load in scalar.loads(operand)]
-        count = trip_count(
-            loop for loop in (*call.dispatch.loops, *contraction.depth) if loop in operand.symbols
-        ).constant
+        count = trip_count([*(x for x in call.dispatch.loops if x in operand.symbols), *contraction.depth]).constant
         if (
             not count
             or any(symbol.is_size for symbol in operand.symbols)

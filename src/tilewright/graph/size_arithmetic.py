@@ -115,5 +115,5 @@ def assume_steps_below(indices: Tensor, extent: Index, problem: str) -> None:
     if not isinstance(indices, Structured) or indices.size is ZERO:
         return
     index = size_of(indices.element(IndexMap(positions(indices.axes))))
-    if index and index.range and index.variables and all(index.stride(x) for x in index.variables):
+    if index and index.range and all(index.stride(x) for x in index.variables):
         assume_nonnegative(extent - 1 - index.range[1], problem)

@@ -19,6 +19,8 @@ from tilewright.graph.softmax import Part, Softmax
 from tilewright.indexing.expression import ZERO, Index
 from tilewright.indexing.maps import Bound, linearize
 
+_GREATEST_SCORE = 2**20
+
 
 class Statistics(NamedTuple):
     """Of each query's scores, as [..., queries, 1]. Added up, they would lose the total beside a huge mask."""
@@ -68,18 +70,23 @@ class Attention:
         weights = arithmetic(weight, self._scores, *statistics)
         overlap = arithmetic(Scalar.__mul__, cast(gradient, wide), cast(result, wide))
         of_weights = self._dropped(matmul(gradient, _swapped(self._for_each_head(self.value))))
-        of_scores = arithmetic(
-            lambda weight, gradient, mean: weight * (gradient - mean),
-            weights,
-            of_weights,
-            reduce("add", overlap, [overlap.rank - 1], keep_axes=True),
-        )
+        mean = arithmetic(self._checked, reduce("add", overlap, [overlap.rank - 1], keep_axes=True), statistics.peak)
+        of_scores = arithmetic(lambda weight, gradient, mean: weight * (gradient - mean), weights, of_weights, mean)
         of_scores, weights = map(self._visible_part, (of_scores, self._dropped(weights)))
         narrow = cast(of_scores, self._dtype)
         unscaled = matmul(narrow, self._for_each_head(self.key)), self._over_queries(narrow, self.query)
         results = [arithmetic(lambda value: value * self.scale, x) for x in unscaled]
         results.append(self._over_queries(cast(weights, self._dtype), gradient))
         return [*(cast(x, self._dtype) for x in results), of_scores]
+
+    def _checked(self, value: Scalar, peak: Scalar) -> Scalar:
+        """Scores that are computed again may differ in their last place, and from some size on that overflows.
+
+        Any remedy would cost an instruction for each score. A huge negative bias is exact, and infinity stays visible.
+        """
+        magnitude = peak if self._has_bias else apply("abs", peak)
+        problem = f"attention's gradients need scaled scores within {_GREATEST_SCORE:,}; normalise the queries and keys"
+        return select(scalar.check(~((magnitude > _GREATEST_SCORE) & (magnitude < math.inf)), problem), value, 0)
 
     @property
     def _dtype(self) -> DType:

@@ -23,7 +23,8 @@ TRANSLATORS["GatherND"] = lambda node: views.take_points(node[0], node[1], node.
 @translates("Gather")
 def _take(node: Node) -> Tensor:
     x, indices, axis = node[0], node[1], node.axis(0)
-    assume_steps_below(indices, x.shape[axis], f"the positions pass the {x.shape[axis]} on axis {axis} of {x.name!r}")
+    if not node.scope.iterations:  # a loop would have to check in every turn
+        assume_steps_below(indices, x.shape[axis], f"axis {axis} of {x.name!r} has only {x.shape[axis]} positions")
     return views.take(x, indices, axis, str(node))
 
 
