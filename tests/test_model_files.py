@@ -1,7 +1,6 @@
 """Files that are damaged, incomplete, or past a limit, in every format."""
 
 import os
-import resource
 import subprocess
 import sys
 import zipfile
@@ -60,6 +59,14 @@ def test_a_file_that_is_not_all_there(tmp_path, name, capsys):
     _assert_refused(path, f"{name}' is a Git LFS pointer.*git lfs pull")
     assert main(["compile", str(path), "--target", "cpu"])
     assert "git lfs pull" in capsys.readouterr().err
+
+
+def test_names_need_not_be_text(tmp_path):
+    """Protobuf gives bytes for those that are not UTF-8."""
+    proto = parse("g (float[rows, 40] x) => (y) { inner = Neg(x)  y = Neg(inner) }")
+    content = proto.SerializeToString().replace(b"inner", b"inn\xe9r").replace(b"rows", b"r\xf6ws")
+    (tmp_path / "model.onnx").write_bytes(content)
+    assert_close(tilewright.compile(tmp_path / "model.onnx", **CPU)(X)[0], X)
 
 
 def test_an_exported_program_is_checked_for_damage(tmp_path):
@@ -176,7 +183,9 @@ _PAST_A_LIMIT = {
     f"func.func @main() attributes {{a = {'[' * 100_000}{']' * 100_000}}} {{ return }}": "levels of brackets",
 }
 _COMPILE_EACH = """
-import sys, tilewright
+import resource, sys, tilewright
+resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 for path in sys.argv[1:]:
     try:
         print(tilewright.compile(path, target="cpu"))
@@ -192,13 +201,9 @@ def test_what_is_past_a_limit_is_refused_quickly_and_in_little_memory(tmp_path):
         used = {name: x for name, x in constants.items() if name != "w" or "(w," in text}
         path.write_bytes(text.encode() if path.suffix == ".mlir" else parse(text, **used).SerializeToString())
 
-    def confine():
-        resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
-        resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", _COMPILE_EACH, *paths]
-    result = subprocess.run(command, env=environment, preexec_fn=confine, capture_output=True, text=True, check=True)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     for line, expected in zip(result.stdout.splitlines(), _PAST_A_LIMIT.values(), strict=True):
         assert expected in line
 

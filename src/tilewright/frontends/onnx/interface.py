@@ -42,7 +42,7 @@ def _axes(kind: onnx.TypeProto.Tensor, name: str, rank: int | None) -> list[int 
         return [f"{name}[{n}]" for n in range(rank or 0)]
     # Some exporters call every unknown size "?", which does not make them equal.
     return [
-        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param.strip("?") or f"{name}[{n}]"
+        x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else str(x.dim_param).strip("?") or f"{name}[{n}]"
         for n, x in enumerate(kind.shape.dim)
     ]
 

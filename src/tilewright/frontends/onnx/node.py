@@ -79,7 +79,7 @@ class Node:
     @property
     def label(self) -> str:
         """No other node has it."""
-        return self.scope.prefix + next(filter(None, self.proto.output), "")
+        return self.scope.prefix + str(next(filter(None, self.proto.output), ""))
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:

@@ -77,7 +77,7 @@ class Scope:
                     raise Error(f"only the first {len(results)} of its outputs can be computed; drop the others")
                 for name, value in zip(proto.output, results, strict=False):
                     if name:
-                        self.values[name] = _finished(value, node, self.prefix + name)
+                        self.values[name] = _finished(value, node, f"{self.prefix}{name}")
             except Error as error:
                 error.args = (f"{describe(proto)}: {error}",)
                 raise
