@@ -1,11 +1,12 @@
 """Compiles stock models once, and compares them with ONNX Runtime at several sizes.
 
-    python suites/onnx_models.py [--target T] [--folder DIR] [NAME ...]
+    python suites/onnx_models.py [--target T] [--folder DIR] [--voice FILE] [NAME ...]
 
 The weights come from Hugging Face. Models that it has only for PyTorch are exported into the folder first.
 """
 
 import argparse
+import json
 import sys
 import tempfile
 import time
@@ -22,6 +23,12 @@ import tilewright
 from tilewright import deferral
 
 RANDOM = np.random.default_rng(0)
+KOKORO, SPEECH = "onnx-community/Kokoro-82M-v1.0-ONNX", "kokoro-speech"
+PHONEMES = (
+    "ɡˈʊd mˈɔɹnɪŋ.",  # noqa: RUF001
+    "ðə kwˈɪk bɹˈWn fˈɑks ʤˈʌmps ˈOvəɹ ðə lˈAzi dˈɔɡ.",  # noqa: RUF001
+    "ðə tɹˈAn lˈivz ɪn ðə mˈɔɹnɪŋ, ænd wi wɪl ɹˈiʧ ðə sˈɪTi bəfˈɔɹ ðə sˈʌn ɡˈOz dˈWn bəhˈInd ðə hˈɪlz.",  # noqa: RUF001
+)
 
 
 def normal(*shape):
@@ -32,9 +39,9 @@ def tokens(*shape, limit=100):
     return RANDOM.integers(1, limit, shape)
 
 
-def reference(source):
+def reference(source, level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL):
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = level
     session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
     return lambda inputs: session.run(None, {x.name: y for x, y in zip(session.get_inputs(), inputs, strict=True)})
 
@@ -107,9 +114,9 @@ def piper(_):
 
 
 def kokoro(folder):
-    """Its vocoder reads the phases of a spectrum's empty bins, which are rounding noise: ONNX Runtime's own waveform
-    changes by 40% with its optimisation level. So both get that spectrum as an input, and the pitch is compared too."""
-    proto = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    """Its vocoder reads the phases of a spectrum, some of which are rounding noise (see `check_speech`). So both get
+    that spectrum as an input, and the pitch is compared too."""
+    proto = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
     readers = [node for node in proto.graph.node if node.op_type == "Conv" and "/noise_convs." in node.name]
     pitch = next(node for node in proto.graph.node if node.name.endswith("/F0_proj/Conv"))
     proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, [pitch.output[0], readers[0].input[0]]))
@@ -178,15 +185,96 @@ def check(name, folder, target):
     return passes
 
 
+class Listener:
+    """Whisper-tiny."""
+
+    def __init__(self):
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        self.processor = transformers.AutoProcessor.from_pretrained("openai/whisper-tiny")
+        self.network = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+
+    def _mels(self, waveform):
+        from scipy.signal import resample_poly
+
+        return self.processor(resample_poly(waveform[0], 2, 3), sampling_rate=16000, return_tensors="pt").input_features
+
+    def decibels(self, first, second):
+        """The mean difference of the log-mel spectra, which have a frame for 240 samples and a unit of 40 dB."""
+        return 40 * float((self._mels(first) - self._mels(second))[..., : first.size // 240].abs().mean())
+
+    def words(self, waveform):
+        ids = self.network.generate(self._mels(waveform), language="en")
+        return self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip()
+
+
+def phase_comparison(proto):
+    """The node that asks whether a bin's imaginary part is positive."""
+    return next(node for node in proto.graph.node if node.name.endswith("/generator/Greater"))
+
+
+def with_exact_bins(proto):
+    """The first and last bins of a real signal's spectrum have no imaginary part, not even by rounding."""
+    comparison = phase_comparison(proto)
+    is_complex = np.pad(np.ones((9, 1), np.float32), [(1, 1), (0, 0)])
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(is_complex, "is_complex"))
+    proto.graph.node.append(onnx.helper.make_node("Mul", [comparison.input[0], "is_complex"], ["imaginary"]))
+    comparison.input[0] = "imaginary"
+    return proto
+
+
+def repaired(proto):
+    """The phase of a negative real number becomes pi, as it is in PyTorch."""
+    phase_comparison(proto).op_type = "GreaterOrEqual"
+    return proto
+
+
+def check_speech(target, voice):
+    """The stock Kokoro file, as a listener gets it. The lengths and the words must be those of ONNX Runtime."""
+    path, listener = hf_hub_download(KOKORO, "onnx/model.onnx"), Listener()
+    ids = json.loads(Path(hf_hub_download(KOKORO, "tokenizer.json")).read_bytes())["model"]["vocab"]
+    styles = np.fromfile(voice or hf_hub_download(KOKORO, "voices/af_heart.bin"), np.float32).reshape(-1, 1, 256)
+    calls = [[np.array([[0, *map(ids.get, text), 0]]), styles[len(text)], np.float32([1])] for text in PHONEMES]
+
+    def by_onnxruntime(proto, *level):
+        return [outputs[0] for outputs in map(reference(proto.SerializeToString(), *level), calls)]
+
+    def by_tilewright(proto):
+        model = tilewright.compile(proto, target=target)
+        return [model(*inputs)[0] for inputs in calls]
+
+    ours, theirs = by_tilewright(onnx.load(path)), by_onnxruntime(onnx.load(path))
+    optimised = by_onnxruntime(onnx.load(path), onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL)
+    pairs = {
+        "ONNX Runtime, optimised and not": (optimised, theirs),
+        "ours and ONNX Runtime's": (ours, theirs),
+        "ours and ONNX Runtime's with exact bins": (ours, by_onnxruntime(with_exact_bins(onnx.load(path)))),
+        "ours, repaired, and ONNX Runtime's": (by_tilewright(repaired(onnx.load(path))), theirs),
+    }
+    print(f"{SPEECH}: for each sentence, the waveform's error, the log-mel distance and the ratio of amplitudes")
+    for name, pair in pairs.items():
+        figures = ((error_of(x, y), listener.decibels(x, y), x.std() / y.std()) for x, y in zip(*pair, strict=True))
+        print(f"  {name}:", " | ".join("{:.2f}, {:.1f} dB, {:.2f}".format(*x) for x in figures), flush=True)
+    heard = [[(x.size, listener.words(x)) for x in waveforms] for waveforms in (ours, theirs)]
+    print(*(f"  {x} against {y}" for x, y in zip(*heard, strict=True)), sep="\n")
+    print(f"  {'passes' if heard[0] == heard[1] else 'FAILS'}", flush=True)
+    return heard[0] == heard[1]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*MODELS, SPEECH]))
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "tilewright-onnx-models"))
+    parser.add_argument("--voice", type=Path, help="a voice file of Kokoro's, in place of af_heart.bin from its page")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
-    results = [check(name, options.folder, options.target) for name in options.names or MODELS]
+    results = [
+        check_speech(options.target, options.voice) if name == SPEECH else check(name, options.folder, options.target)
+        for name in options.names or [*MODELS, SPEECH]
+    ]
     return int(not all(results))
 
 
