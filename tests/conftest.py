@@ -22,29 +22,46 @@ def _private_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", default=SM_90A.name, choices=TARGETS, help="the GPU target of tests that any should pass")
+    parser.addoption("--gpu-only", action="store_true", help="run only those tests")
+    parser.addoption("--simulate", action="store_true", help="use the simulator even if the GPU is there")
 
 
-def _on(name):
+def pytest_collection_modifyitems(config, items):
+    def is_for_any_gpu(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return "any_gpu" in item.fixturenames or parameters.get("where") == "gpu"
+
+    if config.getoption("gpu_only"):
+        items[:] = filter(is_for_any_gpu, items)
+
+
+def _on(name, request):
     """A GPU's kernels run on it if it is there, and otherwise in the simulator."""
     target, device = devices.resolve(name, None)
-    return {"target": name, "device": "sim" if devices.hardware_problem(target) else device}
+    is_simulated = request.config.getoption("simulate") or devices.hardware_problem(target)
+    return {"target": name, "device": "sim" if is_simulated else device}
 
 
 @pytest.fixture
-def gpu():
-    return _on(SM_90A.name)
+def gpu(request):
+    return _on(SM_90A.name, request)
+
+
+@pytest.fixture
+def any_gpu(request):
+    return _on(request.config.getoption("gpu"), request)
 
 
 @pytest.fixture(params=["sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 def lockstep_gpu(request):
     """One for each matrix instruction that takes its operands from registers."""
-    return _on(request.param)
+    return _on(request.param, request)
 
 
 @pytest.fixture(params=["cpu", "gpu"])
 def where(request):
     """Keyword arguments of `tilewright.compile`."""
-    return {"target": "cpu"} if request.param == "cpu" else _on(request.config.getoption("gpu"))
+    return {"target": "cpu"} if request.param == "cpu" else request.getfixturevalue("any_gpu")
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from tilewright.indexing.expression import ONE, as_index
 
 
 @pytest.fixture(autouse=True)
-def _on_the_gpu(monkeypatch, gpu):
-    monkeypatch.setenv("TILEWRIGHT_TARGET", gpu["target"])
-    monkeypatch.setenv("TILEWRIGHT_DEVICE", gpu["device"])
+def _on_the_gpu(monkeypatch, any_gpu):
+    monkeypatch.setenv("TILEWRIGHT_TARGET", any_gpu["target"])
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", any_gpu["device"])
 
 
 def _with_gradients(function, *arguments):
@@ -175,7 +175,7 @@ def test_a_gate_for_all_rows_is_computed_once(chains):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
-def test_attention_that_a_file_spells_out_is_fused(gpu, guarded):
+def test_attention_that_a_file_spells_out_is_fused(any_gpu, guarded):
     b = Builder()
     query, key, value = (b.input(name, [1, 2, 100, 32], np.float16) for name in "qkv")
     scores = b.Div(b.MatMul(query, b.Transpose(key, perm=[0, 1, 3, 2])), np.float16(6))
@@ -183,7 +183,7 @@ def test_attention_that_a_file_spells_out_is_fused(gpu, guarded):
     weights = b.Where(b.IsNaN(weights), np.float16(0), weights) if guarded else weights
     arrays = [normal(*shape).half().numpy(force=True) for shape in [(1, 2, 100, 32)] * 3 + [(100, 100)]]
     arrays[3][7] = -np.inf
-    model = check(b.model(b.MatMul(weights, value)), gpu, arrays, tolerance=4e-3)
+    model = check(b.model(b.MatMul(weights, value)), any_gpu, arrays, tolerance=4e-3)
     assert len(model.program.launches) == 1
 
 

@@ -3,10 +3,9 @@
 import dataclasses
 import random
 
-import networks
 import numpy as np
 import pytest
-from driver_lines import check_convolution, check_product
+from driver_lines import check_product
 from mutation import mutate_kernels
 from support import check, model_of, normal
 
@@ -24,19 +23,6 @@ def test_products_with_any_legal_config(seed, force, lockstep_gpu):
     sizes = choose([17, 72]), choose([9, 40]), choose([136, 203])
     flags = {name: choose([0, 1]) for name in ("transpose_left", "transpose_right", "beta")}
     check_product(*sizes, command=["gemmbfp16", "gemmfp16"][seed], **flags, **lockstep_gpu)
-
-
-def test_a_convolution_in_all_directions(lockstep_gpu):
-    check_convolution(1, 16, 24, [(5, 3, 1, 1, 1), (6, 3, 1, 2, 1)], **lockstep_gpu)
-
-
-def test_a_transformer(lockstep_gpu):
-    check(networks.encoder(layers=1), lockstep_gpu, networks.tokens(2, 13), tolerance=2e-2, precision="bf16")
-
-
-@pytest.mark.parametrize("target", ["sm_80", "gfx950"])
-def test_float32_stays_exact(target):
-    check_product(35, 40, 77, command="gemm", target=target, device="sim")
 
 
 def test_a_last_vector_of_columns_stays_within_its_buffer():

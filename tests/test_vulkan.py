@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import networks
 import numpy as np
 import pytest
+import test_targets
 import torch
 from driver_lines import check_convolution, check_product
 from ml_dtypes import bfloat16
@@ -20,7 +21,6 @@ from tilewright.runtime.vulkan_adapter import open_adapter
 from tilewright.torch_backend.backend import compile_module
 
 VULKAN, SIMULATED, CPU = {"target": "vulkan"}, {"target": "vulkan", "device": "sim"}, {"target": "cpu"}
-everywhere = pytest.mark.parametrize("where", [VULKAN, SIMULATED], ids=["adapter", "simulator"])
 SPECIAL = [
     0,
     -0.0,
@@ -88,32 +88,18 @@ def test_convolutions_in_all_directions(command, channels, groups, channels_last
     check_convolution(2, channels, 24, axes, groups=groups, command=command, channels_last=channels_last, **VULKAN)
 
 
-def test_contractions_in_the_simulator():
-    check_product(33, 20, 40, **SIMULATED)
-    check_convolution(1, 4, 8, [(3, 2, 1, 1, 1), (4, 2, 0, 1, 1)], command="conv", **SIMULATED)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, None), (np.float16, 4e-3)])
+def test_attention(dtype, tolerance):
+    test_targets.test_attention(VULKAN, dtype, tolerance)
 
 
-@everywhere
-def test_attention(where):
-    def attend(b, query, key, value):
-        return b.MatMul(b.Softmax(b.Mul(b.MatMul(query, b.Transpose(key, perm=[0, 2, 1])), 0.2)), value)
-
-    arrays = normal(2, 37, 24), normal(2, 50, 24), normal(2, 50, 24, seed=1)
-    check(model_of(attend, *arrays), where, arrays)
-
-
-@everywhere
 @pytest.mark.parametrize("shape", [(5, 7), (70, 301), (2, 20000)])
-def test_reductions(shape, where):
-    def function(b, x):
-        return b.ReduceSum(x, [0]), b.ReduceMax(x, [1]), b.ArgMin(x, axis=1), b.Softmax(x), b.CumSum(x, 1)
-
-    check(model_of(function, x := normal(*shape)), where, [x])
+def test_reductions(shape):
+    test_targets.test_reductions(VULKAN, shape)
 
 
-@everywhere
-def test_transformer(where):
-    check(networks.encoder(layers=1), where, networks.tokens(2, 13))
+def test_transformer():
+    check(networks.encoder(layers=1), VULKAN, networks.tokens(2, 13))
 
 
 def test_functions_survive_the_drivers_algebra():
