@@ -48,8 +48,8 @@ def chains(monkeypatch):
     """How many products and sums each chain has that the test has compiled."""
     found, join = [], pipeline.join_chains
 
-    def recording(calls):
-        calls = join(calls)
+    def recording(*arguments):
+        calls = join(*arguments)
         found.extend((len(chain.products), len(chain.sums)) for call in calls if (chain := call.dispatch.chain))
         return calls
 

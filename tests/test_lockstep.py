@@ -25,6 +25,19 @@ def test_products_with_any_legal_config(seed, force, lockstep_gpu):
     check_product(*sizes, command=["gemmbfp16", "gemmfp16"][seed], **flags, **lockstep_gpu)
 
 
+def test_attention_over_transposed_operands_reads_nothing_past_its_keys(lockstep_gpu):
+    def attend(b, query, key, value, bias):
+        key, value = (b.Slice(x, [0], [45], [2]) for x in (key, value))
+        scores = b.Add(b.MatMul(b.Transpose(query, perm=[0, 2, 1]), key), bias)
+        return b.MatMul(b.Softmax(scores), b.Transpose(value, perm=[0, 2, 1]))
+
+    query, key, value = (normal(2, 20, n, seed=seed, dtype=np.float16) / 2 for seed, n in enumerate([24, 48, 48]))
+    key[..., 45:] = value[..., 45:] = np.nan
+    arrays = query, key, value, normal(2, 1, 45, dtype=np.float16)
+    model = check(model_of(attend, *arrays), lockstep_gpu, arrays, tolerance=4e-3, split="off")
+    assert len(model.program.launches) == 1
+
+
 def test_a_last_vector_of_columns_stays_within_its_buffer():
     """Rows of 35 are copied to rows of 48, and then read in whole vectors."""
     model = check_product(16, 35, 136, transpose_right=0, split="off", target="sm_80", device="sim")

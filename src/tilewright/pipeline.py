@@ -11,6 +11,7 @@ from tilewright.config.chain import ChainSchedule
 from tilewright.config.combining import merge_combining
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cpu_chain import CpuChainSchedule
+from tilewright.config.lockstep_chain import LockstepChainSchedule
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.masks import realign_masks
 from tilewright.config.neighbours import suit_neighbours
@@ -49,6 +50,7 @@ from tilewright.tile.chain import tile_chain
 from tilewright.tile.contraction import tile_contraction
 from tilewright.tile.cpu_chain import tile_cpu_chain
 from tilewright.tile.ir import Workgroup
+from tilewright.tile.lockstep_chain import tile_lockstep_chain
 from tilewright.tile.sweep import tile_bundle, tile_sweep
 from tilewright.trace import CALLS, GRAPH, TEXT, THREAD, TILE, Trace
 
@@ -57,6 +59,7 @@ _GENERATORS: dict[type, Callable[[Any], Workgroup]] = {
     ChainSchedule: tile_chain,
     ContractionSchedule: tile_contraction,
     CpuChainSchedule: tile_cpu_chain,
+    LockstepChainSchedule: tile_lockstep_chain,
     SweepSchedule: tile_sweep,
 }
 
@@ -84,7 +87,7 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     graph = trace("fused", GRAPH, fuse(graph, target))
     if options.operand_type and options.operand_type.is_float:
         graph = trace("narrowed", GRAPH, narrow_contractions(graph, options.operand_type, target))
-    calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target))))
+    calls = trace("dispatches", CALLS, join_chains(form_dispatches(graph, choose_storage(graph, target)), target))
     outputs = set(graph.outputs.values())
     calls = trace("stacked", CALLS, sweep_vector_products(stack_contractions(calls, outputs, target), target))
     calls = trace("redirected", CALLS, redirect_stores(calls, outputs, target))

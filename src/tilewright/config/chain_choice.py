@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from tilewright.config.chain import ChainSchedule, tiled_rows, width_of
 from tilewright.config.contraction import staging_limit
 from tilewright.config.cpu_chain import cpu_chain_candidates, cpu_tile_cycles
+from tilewright.config.lockstep_chain import lockstep_chain_candidates, lockstep_tile_cycles
 from tilewright.config.lowering import LoweringConfig
 from tilewright.dispatch.ir import Dispatch
 from tilewright.indexing.expression import Symbol
@@ -41,7 +42,8 @@ def chain_cycles(
     dispatch: Dispatch, target: Target, sizes: Mapping[Symbol, int], splits: int | None, keys: int | None = None
 ) -> dict[LoweringConfig, float]:
     options = {}
-    for schedule in (cpu_chain_candidates if target.is_cpu else _candidates)(dispatch, target):
+    for_gpu = _candidates if target.copy_engine else lockstep_chain_candidates
+    for schedule in (cpu_chain_candidates if target.is_cpu else for_gpu)(dispatch, target):
         for count in [splits] if splits else _split_counts(schedule, sizes, keys):
             config = dataclasses.replace(schedule.config, splits=count)
             config = dataclasses.replace(config, store_stages=0) if count > 1 else config
@@ -95,12 +97,17 @@ def estimate_chain(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits:
     if schedule.weights.diagonals and splits == 1:
         masked_steps = (height + stride - math.gcd(height, stride)) / stride
         steps = min(steps, (steps + masked_steps) / 2)
-    if (target := schedule.target).is_cpu:
+    target, passes = schedule.target, count_at(trip_count(chain.keys[:-1]), sizes)
+    waves = math.ceil(tiles * splits / target.units)
+    together = min(config.occupancy, waves)
+    if not target.copy_engine:
         rows = count_at(schedule.rows.extent, sizes)
-        tile = cpu_tile_cycles(
-            schedule, rows / -(-rows // height), steps * count_at(trip_count(chain.keys[:-1]), sizes)
+        tile = (
+            cpu_tile_cycles(schedule, rows / -(-rows // height), steps * passes)
+            if target.is_cpu
+            else lockstep_tile_cycles(schedule, steps * passes, together)
         )
-        return tile * math.ceil(tiles * splits / target.units) + target.launch_cycles * (splits > 1)
+        return tile * waves + target.launch_cycles * (splits > 1)
     depth = sum(map(schedule.depth_of, chain.products)) + len(chain.sums) * config.workgroup[1]
     matrix = config.subgroup[0] * stride * depth / (schedule.matrix or schedule.target).products_per_cycle
     if not schedule.matrix:  # small tiles load more for each product, and four subgroups run side by side
@@ -116,10 +123,8 @@ def estimate_chain(schedule: ChainSchedule, sizes: Mapping[Symbol, int], splits:
     overlapped = max(matrix, lanes) + _CONTENTION * min(matrix, lanes)
     copying = sum(x.bytes for x in set(schedule.passing.values())) / schedule.target.cache_bytes_per_cycle
     exposed = 0 if schedule.lags else _EXPOSURE * min(matrix, lanes)
-    together = min(config.occupancy, math.ceil(tiles * splits / schedule.target.units))
     latency = (overlapped if schedule.lags else matrix + lanes) + _LOAD_CYCLES * bool(schedule.preloaded)
     step = max(teams * together * overlapped + exposed, latency, copying * together) + _STEP_CYCLES
-    waves, passes = math.ceil(tiles * splits / schedule.target.units), count_at(trip_count(chain.keys[:-1]), sizes)
     if schedule.pairs_tiles and splits == 1:
         row_tiles = -(-count_at(schedule.rows.extent, sizes) // height)
         waves = 2 * math.ceil(tiles // row_tiles * -(-row_tiles // 2) / schedule.target.units)

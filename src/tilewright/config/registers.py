@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.config.contraction import PRODUCER_SUBGROUPS, ContractionSchedule
+from tilewright.config.staged import Staged
 from tilewright.graph import scalar
 from tilewright.indexing.layout import Level
 from tilewright.targets import Target
@@ -49,8 +50,7 @@ def plan_registers(schedule: ContractionSchedule) -> RegisterPlan:
     )
     if target.works_in_lockstep:
         lanes = schedule.consumer_subgroups * target.lanes
-        each = min(target.lane_registers, target.registers // config.occupancy // lanes) // _GRAIN * _GRAIN
-        return RegisterPlan(accumulators, max(working, _for_a_step(schedule, lanes)), each, each, each)
+        return lockstep_plan(target, config.occupancy, lanes, accumulators, max(working, _for_a_step(schedule, lanes)))
     return share_registers(
         target, schedule.consumer_subgroups, config.occupancy, accumulators, working, schedule.has_lane_copies
     )
@@ -68,14 +68,22 @@ def _for_a_step(schedule: ContractionSchedule, lanes: int) -> int:
             held += max(elements * 3 // 4, singles)
     else:
         held = 4 * (rows // schedule.fma_lanes[0] + columns // schedule.fma_lanes[1])
-    for operand in operands:
-        loads = scalar.loads(operand.value)
-        accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
-        words = sum(-(-operand.access.width * x.dtype.bytes // 4) for x in loads)
-        for_places = sum(_FOR_AN_ADDRESS + len(load.map.bounds) for load in loads)
-        for_values = 0 if operand.is_copied_asynchronously(schedule.target) else words
-        held += accesses * min(_MOST_FOR_AN_ACCESS, for_places + for_values)
-    return _WORKING_IN_LOCKSTEP + held
+    return _WORKING_IN_LOCKSTEP + held + sum(for_a_copy(operand, schedule.target, lanes) for operand in operands)
+
+
+def for_a_copy(operand: Staged, target: Target, lanes: int) -> int:
+    """What each of the lanes that share it holds."""
+    loads = scalar.loads(operand.value)
+    accesses = -(-operand.layout.size * operand.value.dtype.bytes // (operand.access_bytes * lanes))
+    words = sum(-(-operand.access.width * x.dtype.bytes // 4) for x in loads)
+    for_places = sum(_FOR_AN_ADDRESS + len(load.map.bounds) for load in loads)
+    for_values = 0 if operand.is_copied_asynchronously(target) else words
+    return accesses * min(_MOST_FOR_AN_ACCESS, for_places + for_values)
+
+
+def lockstep_plan(target: Target, occupancy: int, lanes: int, accumulators: int, working: int) -> RegisterPlan:
+    each = min(target.lane_registers, target.registers // occupancy // lanes) // _GRAIN * _GRAIN
+    return RegisterPlan(accumulators, working, each, each, each)
 
 
 def share_registers(

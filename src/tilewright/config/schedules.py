@@ -6,6 +6,7 @@ from tilewright.config.chain import ChainSchedule
 from tilewright.config.contraction import ContractionSchedule
 from tilewright.config.cpu_chain import CpuChainSchedule
 from tilewright.config.legality import contraction_problem
+from tilewright.config.lockstep_chain import LockstepChainSchedule
 from tilewright.config.lowering import LoweringConfig
 from tilewright.config.selection import select_for_share, select_variants
 from tilewright.config.sweep import SweepSchedule
@@ -67,9 +68,8 @@ def _checked(dispatch: Dispatch, target: Target, config: LoweringConfig) -> Sche
     if dispatch.contraction:
         problem = contraction_problem(schedule := ContractionSchedule(dispatch, target, config))
     elif dispatch.chain:
-        problem = (
-            schedule := (CpuChainSchedule if target.is_cpu else ChainSchedule)(dispatch, target, config)
-        ).problem()
+        kind = CpuChainSchedule if target.is_cpu else ChainSchedule if target.copy_engine else LockstepChainSchedule
+        problem = (schedule := kind(dispatch, target, config)).problem()
     else:
         problem = (
             schedule := SweepSchedule(unroll_and_jam(dispatch, config.jam, config.jam_height), target, config)

@@ -75,7 +75,7 @@ class Staged:
 
     @property
     def access(self) -> Access:
-        return lane_access(self.value, self.runs, self.minor_axis)
+        return lane_access(self.value, self.runs, self.minor_axis, self.needs_zeros)
 
     @property
     def access_bytes(self) -> int:
@@ -112,7 +112,7 @@ def _rounded_up(bounds: Bounds, grain: int) -> Bounds:
 
 
 @functools.lru_cache(maxsize=1024)
-def lane_access(value: Scalar, runs: tuple[Run, Run], minor: int) -> Access:
+def lane_access(value: Scalar, runs: tuple[Run, Run], minor: int, needs_zeros: bool = False) -> Access:
     """The widest vector along the minor run that is contiguous and aligned in every source, and has one mask."""
 
     def is_whole(width: int, grain: int) -> bool:
@@ -133,7 +133,7 @@ def lane_access(value: Scalar, runs: tuple[Run, Run], minor: int) -> Access:
     width = _ACCESS_BYTES // value.dtype.bytes
     # What lies past the end of the free run reaches no result, so a last vector need only stay within its buffer.
     is_padded = isinstance(value, Load) and not value.lookups and buffer_of(value).size.alignment % width == 0
-    if minor == 0 and is_padded and is_whole(width, width):
+    if minor == 0 and not needs_zeros and is_padded and is_whole(width, width):
         return Access(width, width)
     while width > 1 and not is_whole(width, 1):
         width //= 2

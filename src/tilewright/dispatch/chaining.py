@@ -15,7 +15,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from tilewright.dispatch.chain import MOST_PRODUCTS, WIDEST, products_in
+from tilewright.dispatch.chain import MOST_PRODUCTS, WIDEST, fits, products_in
 from tilewright.dispatch.ir import windows_of
 from tilewright.dtypes import DType
 from tilewright.graph import scalar
@@ -35,8 +35,6 @@ _LONGEST_MIDDLE = 24  # ops between the two contractions
 
 def chain_contractions(graph: Graph, target: Target, operand_type: DType | None) -> Graph:
     """`operand_type` is what float32 operands may be narrowed to."""
-    if target.works_in_lockstep:
-        return graph
     operands = _Operands(target, None if target.is_cpu else operand_type)
     links: dict[Tensor, _Link] = {
         op: link for op in graph.tensors() if isinstance(op, Structured) and (link := _link(op, operands))
@@ -147,7 +145,7 @@ def _is_operand(side: Scalar) -> TypeGuard[Load]:
 
 def _link(op: Structured, operands: _Operands) -> _Link | None:
     if isinstance(op, Softmax) and op.part in (Part.PEAK, Part.TOTAL):
-        return _link_statistic(op)
+        return _link_statistic(op, operands)
     nodes = scalar.reductions(op.body)
     if len(nodes) != 1 or not isinstance(node := nodes[0], Contract) or windows_of(node):
         return None
@@ -172,6 +170,8 @@ def _pays(link: _Link, products: list[Contract], value: Scalar, columns: Index, 
     if not 0 < len(products) <= MOST_PRODUCTS or len(types) > 1:
         return False
     keys, ends = trip_count(link.keys), (columns, *(product.loops[0].extent for product in products))
+    if not fits(operands.target, next(iter(types)), ends[1:], ends[:1]):
+        return False
     if operands.target.is_cpu and link.softmaxes:
         return True
     if operands.target.is_cpu and any(isinstance(load.source, Constant) for load in scalar.loads(value, *products)):
@@ -181,11 +181,15 @@ def _pays(link: _Link, products: list[Contract], value: Scalar, columns: Index, 
     return bool(link.softmaxes) or not any(map(keys.is_below, ends))
 
 
-def _link_statistic(op: Softmax) -> _Link | None:
+def _link_statistic(op: Softmax, operands: _Operands) -> _Link | None:
     link = _Link(new_loops([op.scores.shape[op.axis]]))
     at = with_axis([ZERO if axis.extent is ONE else axis for axis in op.axes], op.axis, *link.keys)
     score = link.inline(op.scores.read(at))
     if not 0 < len(scalar.reductions(score)) <= MOST_PRODUCTS or link.softmaxes or link.keys[0].extent is ONE:
+        return None
+    products = scalar.reductions(score)
+    depths = [product.loops[0].extent for product in products]
+    if not fits(operands.target, operands.type_for(products[0].children[0].dtype), depths, []):
         return None
     link.body = (
         Reduce("maximum", link.keys, score) if op.part is Part.PEAK else Reduce("add", link.keys, Relative(score))

@@ -28,9 +28,7 @@ _Place = tuple[Tensor, Index, Index]  # the stack, its size, and where a member 
 
 def stack_contractions(calls: list[Call], kept: Collection[Tensor], target: Target) -> list[Call]:
     """Tensors in `kept` must have memory of their own."""
-    if target.works_in_lockstep:
-        return calls
-    alignment = target.copy_engine.alignment_bytes if target.copy_engine else 1
+    alignment = 1 if target.is_cpu else target.vector_bytes
     writers = Counter(call.arguments[result.buffer] for call in calls for result in call.dispatch.results)
     families: dict[object, list[Call]] = defaultdict(list)
     versions: Counter[Tensor] = Counter()  # a tensor that is updated in place is another one afterwards

@@ -30,6 +30,12 @@ class MatrixInstruction:
     is_transposed: bool = False  # it takes the right operand first, so that a lane's results run along a row
     loads_blocks: bool = False  # one load fills four such registers, each with a square of `BLOCK_SIDE`, either way up
 
+    @property
+    def takes_its_results(self) -> bool:
+        """Whether each lane's results are enough for a left operand, if the right one orders its depth alike."""
+        results = Layout((self.row_digits, self.column_digits))
+        return self.operands[0].count(Level.LANE) == results.count(Level.LANE)
+
     def accumulator_layout(self, teams: tuple[int, int], tile: tuple[int, int]) -> Layout:
         """A grid of teams, each holding `tile`. Registers are numbered in the order that the instruction wants."""
         per_step = Layout((self.row_digits, self.column_digits)).count(Level.REGISTER)

@@ -104,6 +104,12 @@ class ChainGenerator:
         self.key_ring, self.value_ring, self.vector_ring = (
             Ring(name, self.config.stages) for name in ("keys", "values", "vectors")
         )
+        self.staying = {
+            x: Stage(f"row_tile{n}", tile, (self.row_tile * self.height, ZERO), self.row_ring, schedule.target)
+            for n, (x, tile) in enumerate(schedule.staying.items())
+        }
+        self.preloaded = {x: Fragment(f"loaded{n}", x.dtype, self.middle) for n, x in enumerate(schedule.preloaded)}
+        self.staged += (stage.buffer for stage in self.staying.values())
         self._stage_operands()
 
     @property
@@ -113,10 +119,6 @@ class ChainGenerator:
 
     def _stage_operands(self) -> None:
         schedule, target = self.schedule, self.schedule.target
-        self.staying = {
-            x: Stage(f"row_tile{n}", tile, (self.row_tile * self.height, ZERO), self.row_ring, target)
-            for n, (x, tile) in enumerate(schedule.staying.items())
-        }
         self.passing: dict[Contract, Stage] = {}
         self.fills: dict[Ring, Block] = {self.key_ring: (), self.value_ring: ()}
         for node, tile in schedule.passing.items():
@@ -135,8 +137,7 @@ class ChainGenerator:
             x: Stage(f"mask{n}", tile, corner, self.vector_ring, target)
             for n, (x, tile) in enumerate(schedule.element_tiles.items())
         }
-        self.preloaded = {x: Fragment(f"loaded{n}", x.dtype, self.middle) for n, x in enumerate(schedule.preloaded)}
-        stages = *self.staying.values(), *self.passing.values(), *self.masks.values()
+        stages = *self.passing.values(), *self.masks.values()
         self.staged += (*dict.fromkeys(stage.buffer for stage in stages), *self.vectors.values())
         self.exchange = Buffer("weights", DType.FLOAT32, as_index(schedule.exchange.size), Space.STAGED)
         self.staged += [] if schedule.matrix or target.is_cpu else [self.exchange]
@@ -149,8 +150,9 @@ class ChainGenerator:
             row_tile = Let(self.row_tile, place + (1 - half) * (count - 1 - place * 2))
             body = (Loop(half, minimum(count - place * 2, 2), (row_tile, *body)),)
         loops = [*schedule.outer_loops, place, *([split] if split else [])]
-        limit = schedule.target.units * self.config.occupancy
-        number = grid.workgroup_number(loops, schedule.target.most_workgroups if schedule.target.is_cpu else limit)
+        target = schedule.target
+        limit = target.units * self.config.occupancy if target.copy_engine else target.most_workgroups
+        number = grid.workgroup_number(loops, limit)
         roles = self._roles(grid.over_tiles(loops, number, body))
         extents = schedule.rows.extent, schedule.keys.extent
         return Workgroup(
@@ -170,7 +172,9 @@ class ChainGenerator:
         start += (Assign(fragment, _ZERO) for fragment in self.sums.values())
         if self.weights.score:
             start += Assign(self.peak, _LEAST), Assign(self.total, _ZERO)
-        first, stop = self._range()
+        return *self._over_keys(tuple(start), *self._range()), *self._epilogue()
+
+    def _over_keys(self, start: Block, first: Index, stop: Index) -> Block:
         last: Block = ()
         if self.schedule.lags:
             (node,), ahead = self.sums, variable("ahead", self.step.extent)
@@ -181,13 +185,18 @@ class ChainGenerator:
             steps: Block = (Let(self.step, first), *opening, Loop(ahead, stop, step, first + 1))
             last = Let(self.step, stop - 1), *self._add(node)
         else:
-            adding = (statement for node in self.sums for statement in (*self._narrow(node), *self._add(node)))
-            step = *self._multiply(), *self._with_vectors(*self._weigh(), *self._shrink_sums(), *adding)
-            steps = (Loop(self.step, stop, self._with_keys(*step), first),)
-            for loop in reversed(self.chain.keys[:-1]):
-                steps = (Loop(loop, loop.extent, steps),)
+            steps = self._over_outer_keys((Loop(self.step, stop, self._with_keys(*self._step()), first),))
         fill = Fill(self.row_ring, tuple(copy for stage in self.staying.values() for copy in stage.fill()))
-        return fill, *start, Drain(self.row_ring, steps), *last, *self._epilogue()
+        return fill, *start, Drain(self.row_ring, steps), *last
+
+    def _over_outer_keys(self, body: Block) -> Block:
+        for loop in reversed(self.chain.keys[:-1]):
+            body = (Loop(loop, loop.extent, body),)
+        return body
+
+    def _step(self) -> Block:
+        adding = (statement for node in self.sums for statement in (*self._narrow(node), *self._add(node)))
+        return *self._multiply(), *self._with_vectors(*self._weigh(), *self._shrink_sums(), *adding)
 
     def _crossings(self) -> list[tuple[bool, Index, Index]]:
         """For each diagonal: whether it holds for early keys, and the keys where it meets the first and last row."""
@@ -339,7 +348,7 @@ class ChainGenerator:
             return (Mma(sums, weights, stage.view((self.stride, self.width)).transposed(), self.stride),)
         offset = self.schedule.exchange.offset
         return (
-            Publish(Store(self.middle, self.exchange, offset(*self.middle.coordinates), (), weights)),
+            self._published(node),
             multiply_add(
                 sums,
                 lambda row, key: read(self.exchange, offset(row, key)),
@@ -348,6 +357,10 @@ class ChainGenerator:
                 FMA_UNROLL,
             ),
         )
+
+    def _published(self, node: Contract) -> Publish:
+        place = self.schedule.exchange.offset(*self.middle.coordinates)
+        return Publish(Store(self.middle, self.exchange, place, (), self.narrowed[node]))
 
     def _epilogue(self) -> Block:
         schedule = self.schedule

@@ -46,7 +46,7 @@ from tilewright.tile.ir import (
 )
 from tilewright.tile.multiply_add import multiply_add
 from tilewright.tile.roles import producer_and_consumers
-from tilewright.tile.staging import Stage
+from tilewright.tile.staging import Stage, Transfer
 from tilewright.tile.turns import Ahead, Turns
 
 _ZERO = scalar.literal(0, DType.FLOAT32)
@@ -154,8 +154,7 @@ class _Generator:
 
     def _in_lockstep(self, left: Stage, rights: dict[Fragment, Stage]) -> Block:
         """Copies go between the products, so that the matrix unit works while they are issued."""
-        transfers = (stage.transfer(self.schedule.consumer_subgroups) for stage in (left, *rights.values()))
-        fetches, copies, deposits = (sum(parts, ()) for parts in zip(*transfers, strict=True))
+        fetches, copies, deposits = Transfer.of([left, *rights.values()], self.schedule.consumer_subgroups)
         ring, matrix, step = self.ring, self.schedule.matrix, self.config.reduction
         depth = matrix.depth if matrix else step
         products = [self._products(left, rights, first, depth) for first in range(0, step, depth)]

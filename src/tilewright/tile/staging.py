@@ -6,6 +6,7 @@ Either way padding arrives as zeros, so the reduction loop has no branch for it.
 import dataclasses
 import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
 from tilewright.buffers import Buffer, Space
@@ -41,6 +42,10 @@ class Transfer(NamedTuple):
     fetch: Block = ()
     copy: Block = ()
     deposit: Block = ()
+
+    @staticmethod
+    def of(stages: Iterable["Stage"], subgroups: int) -> "Transfer":
+        return Transfer(*(sum(parts, ()) for parts in zip(*(x.transfer(subgroups) for x in stages), strict=True)))
 
 
 class Stage:
