@@ -17,12 +17,18 @@ from tilewright.graph.ir import Input
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.sizes import collect_assumptions
 from tilewright.indexing.expression import ONE, as_index
+from tilewright.targets import TARGETS
 
 
 @pytest.fixture(autouse=True)
 def _on_the_gpu(monkeypatch, any_gpu):
     monkeypatch.setenv("TILEWRIGHT_TARGET", any_gpu["target"])
     monkeypatch.setenv("TILEWRIGHT_DEVICE", any_gpu["device"])
+
+
+@pytest.fixture
+def target(any_gpu):
+    return TARGETS[any_gpu["target"]]
 
 
 def _with_gradients(function, *arguments):
@@ -61,10 +67,13 @@ def chains(monkeypatch):
 @pytest.mark.parametrize(
     ("queries", "keys", "depth"), [(256, 256, 64), (197, 197, 64), (130, 300, 128), (300, 150, 40)]
 )
-def test_each_direction_keeps_the_scores_on_chip(chains, queries, keys, depth, causal):
+def test_each_direction_keeps_the_scores_on_chip(target, chains, queries, keys, depth, causal):
     arguments = _operands(queries, keys, depth, heads=1)
     _check(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal), *arguments)
-    assert chains == [(1, 1), (2, 1), (2, 2)]
+    if target.copy_engine or (target.matrix and depth <= 64):
+        assert chains == [(1, 1), (2, 1), (2, 2)]
+    else:  # the gradients find less room
+        assert chains[:1] == [(1, 1)] * bool(target.matrix)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -119,12 +128,12 @@ def test_a_bias_has_a_gradient():
     _check(F.scaled_dot_product_attention, *_operands(40, 50, 16, batch=2), bias)
 
 
-def test_decoding_splits_its_keys(programs):  # noqa: F811
+def test_decoding_splits_its_keys(target, programs):  # noqa: F811
     arguments = _operands(1, 3000, 64, group=4, grad=False)
     _check(lambda *x: F.scaled_dot_product_attention(*x, enable_gqa=True), *arguments)
     (program,) = programs
     assert program.launches[0].kernel.workgroup_count.constant > 8
-    assert len(program.launches) == 2
+    assert len(program.launches) == 2 or not target.matrix
 
 
 def test_one_compile_serves_every_length(programs):  # noqa: F811
@@ -156,13 +165,13 @@ def test_both_directions_drop_the_same_weights():
     assert_close(actual, [x.to(query.dtype) for x in expected])
 
 
-def test_a_narrow_perceptron_keeps_its_middle_on_chip(chains):
+def test_a_narrow_perceptron_keeps_its_middle_on_chip(target, chains):
     def function(x, first, bias, second):
         return x + F.gelu(F.linear(x, first, bias)) @ second.T / 16
 
     shapes = (300, 96), (200, 96), (200,), (96, 200)
     _check(function, *(normal(*shape, dtype=torch.bfloat16) for shape in shapes))
-    assert chains == [(1, 1)]
+    assert chains == [(1, 1)] * bool(target.matrix)
 
 
 def test_a_gate_for_all_rows_is_computed_once(chains):
@@ -175,7 +184,7 @@ def test_a_gate_for_all_rows_is_computed_once(chains):
 
 
 @pytest.mark.parametrize("guarded", [False, True])
-def test_attention_that_a_file_spells_out_is_fused(any_gpu, guarded):
+def test_attention_that_a_file_spells_out_is_fused(any_gpu, target, guarded):
     b = Builder()
     query, key, value = (b.input(name, [1, 2, 100, 32], np.float16) for name in "qkv")
     scores = b.Div(b.MatMul(query, b.Transpose(key, perm=[0, 1, 3, 2])), np.float16(6))
@@ -184,16 +193,16 @@ def test_attention_that_a_file_spells_out_is_fused(any_gpu, guarded):
     arrays = [normal(*shape).half().numpy(force=True) for shape in [(1, 2, 100, 32)] * 3 + [(100, 100)]]
     arrays[3][7] = -np.inf
     model = check(b.model(b.MatMul(weights, value)), any_gpu, arrays, tolerance=4e-3)
-    assert len(model.program.launches) == 1
+    assert (len(model.program.launches) == 1) == bool(target.matrix)
 
 
-def test_long_float32_attention_keeps_its_scores_on_chip_and_its_accuracy(chains):
+def test_long_float32_attention_keeps_its_scores_on_chip_and_its_accuracy(target, chains):
     arguments = _operands(100, 100, 12, heads=1, dtype=torch.float32)
     _check(lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *arguments)
-    assert chains == [(1, 1), (2, 1), (2, 2)]
+    assert chains == [(1, 1), (2, 1), (2, 2)] * bool(target.copy_engine)
 
 
-def test_an_exported_program_keeps_its_attention_whole(chains):
+def test_an_exported_program_keeps_its_attention_whole(target, chains):
     class Module(torch.nn.Module):
         def forward(self, *operands):
             return F.scaled_dot_product_attention(*operands, is_causal=True).transpose(1, 2).flatten(2)
@@ -201,7 +210,7 @@ def test_an_exported_program_keeps_its_attention_whole(chains):
     arguments = [x.cpu() for x in _operands(70, 70, 32, grad=False, dtype=torch.float16)]
     (result,) = tilewright.compile(torch.export.export(Module(), tuple(arguments)))(*arguments)
     assert_close(torch.from_numpy(result), Module()(*arguments))
-    assert chains == [(1, 1)]
+    assert chains == [(1, 1)] * bool(target.matrix)
 
 
 def test_a_graph_that_is_left_to_pytorch_can_still_run_the_operator():
@@ -220,7 +229,7 @@ def test_heads_that_cannot_be_shared_are_an_error():
 
 
 @pytest.mark.parametrize("is_bias", [False, True])
-def test_a_shared_mask_of_any_layout_is_staged(programs, is_bias):  # noqa: F811
+def test_a_shared_mask_of_any_layout_is_staged(target, programs, is_bias):  # noqa: F811
     mask = normal(37, 49, 2, dtype=torch.bfloat16).permute(2, 0, 1)
     _check(F.scaled_dot_product_attention, *_operands(37, 49, 32, batch=4, grad=False), mask if is_bias else mask > 0)
-    assert len(programs[0].kernels[-1].tensor_maps) == 5
+    assert len(programs[0].kernels[-1].tensor_maps) == 5 * bool(target.copy_engine)

@@ -6,6 +6,7 @@ import pytest
 from driver_lines import check_convolution, check_product
 from support import check, model_of, normal
 
+from tilewright.dtypes import DType
 from tilewright.targets import TARGETS
 
 
@@ -29,7 +30,8 @@ def test_attention(where, dtype, tolerance):
         return b.MatMul(b.Softmax(b.Mul(b.MatMul(query, b.Transpose(key, perm=[0, 2, 1])), dtype(0.2))), value)
 
     arrays = [normal(2, length, 24, seed=seed, dtype=dtype) for seed, length in enumerate([37, 150, 150])]
-    check(model_of(attend, *arrays), where, arrays, tolerance=tolerance)
+    model = check(model_of(attend, *arrays), where, arrays, tolerance=tolerance, split="off")
+    assert (len(model.program.launches) == 1) == bool(TARGETS[where["target"]].matrix_for(DType.of(arrays[0].dtype)))
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (70, 301)])

@@ -1,7 +1,7 @@
 """Runs a program's launch plan in the simulator."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilewright.runtime.binding import Binding
 from tilewright.runtime.control import Follower
 from tilewright.simulator.cluster import Cluster
 from tilewright.simulator.intrinsics import Intrinsics
-from tilewright.simulator.memory import POISON, GlobalBuffer, SimulationError
+from tilewright.simulator.memory import POISON, GlobalBuffer, Place, SimulationError
 from tilewright.simulator.subgroup import Subgroup
 from tilewright.thread.ir import Kernel
 
@@ -86,8 +86,10 @@ def _launch(launch: Launch, binding: Binding, table: list[Array]) -> None:
 
 
 def run_kernel(kernel: Kernel, buffers: dict[Buffer, GlobalBuffer], sizes: dict[Symbol, int], workgroups: int) -> None:
-    subgroups = kernel.subgroup.extent.offset
+    subgroups, places = kernel.subgroup.extent.offset, dict[Hashable, Place]()
     for first in range(0, workgroups, kernel.cluster):
         cluster = Cluster(kernel.cluster, subgroups, kernel.staged_bytes)
         members = [(first + rank, number) for rank in range(kernel.cluster) for number in range(subgroups)]
-        cluster.run([Intrinsics(Subgroup(kernel, buffers, sizes, cluster, *member)).run() for member in members])
+        cluster.run(
+            [Intrinsics(Subgroup(kernel, buffers, sizes, places, cluster, *member)).run() for member in members]
+        )

@@ -7,6 +7,8 @@ access that does not come after a conflicting one is a race.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tilewright.arithmetic import OPERATIONS
@@ -69,6 +71,11 @@ class Clock:
         np.maximum(self.times, snapshot, out=self.times)
 
 
+class Place(NamedTuple):
+    cells: Array
+    elements: Array
+
+
 class StagedMemory:
     """One workgroup's. Addresses are in bytes."""
 
@@ -86,14 +93,19 @@ class StagedMemory:
         return np.ravel(addresses.reshape(-1, 1) // _CELL_BYTES + np.arange(max(1, size // _CELL_BYTES)))
 
     def _after_writes(self, cells: Array, clock: Clock, verb: str) -> None:
-        if np.any(self._written_at[cells] > clock.times[self._writer[cells]]):
+        if np.count_nonzero(self._written_at.take(cells) > clock.times.take(self._writer.take(cells))):
             raise SimulationError(f"race: staged memory is {verb} with no barrier after its last write")
 
+    def locate(self, addresses: Array, dtype: DType) -> Place:
+        return Place(self._cells(addresses, dtype.bytes), addresses // dtype.bytes)
+
+    def read_at(self, place: Place, dtype: DType, clock: Clock) -> Array:
+        self._after_writes(place.cells, clock, "read")
+        self._read_at[clock.agent].put(place.cells, clock.times[clock.agent])
+        return self.bytes.view(dtype.numpy).take(place.elements)
+
     def read(self, addresses: Array, dtype: DType, clock: Clock) -> Array:
-        cells = self._cells(addresses, dtype.bytes)
-        self._after_writes(cells, clock, "read")
-        self._read_at[clock.agent, cells] = clock.times[clock.agent]
-        return np.take(self.bytes.view(dtype.numpy), addresses // dtype.bytes)
+        return self.read_at(self.locate(addresses, dtype), dtype, clock)
 
     def claim(self, addresses: Array, size: int, clock: Clock, agent: int, time: int) -> None:
         """Begin a write that `clock`'s owner starts, and that counts as done by `agent` at `time`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilewright.indexing.expression import Index, Symbol
 from tilewright.indexing.layout import element_of
 from tilewright.indexing.maps import Bounds
 from tilewright.simulator.cluster import Cluster, Waits
-from tilewright.simulator.memory import Clock, GlobalBuffer, SimulationError
+from tilewright.simulator.memory import Clock, GlobalBuffer, Place, SimulationError
 from tilewright.thread import ir
 from tilewright.thread.ir import Kernel, Value
 
@@ -33,10 +33,13 @@ class Subgroup:
         kernel: Kernel,
         buffers: Mapping[Buffer, GlobalBuffer],
         sizes: Mapping[Symbol, int],
+        places: dict[Hashable, Place],
         cluster: Cluster,
         workgroup: int,
         number: int,
     ) -> None:
+        """`places` are those of staged loads, which a launch's steps and workgroups mostly repeat."""
+        self._places = places
         self.kernel, self.buffers, self.cluster, self.number = kernel, buffers, cluster, number
         self.lanes, subgroups = kernel.lane.extent.offset, kernel.subgroup.extent.offset
         self.rank, self.identity = workgroup % kernel.cluster, workgroup * subgroups + number
@@ -53,7 +56,7 @@ class Subgroup:
         self.symbols = _Symbols({**sizes, **builtins})
         self.values: dict[Value, Array] = {}
         self.in_flight: set[Value] = set()  # accumulators that the matrix unit has not handed back
-        self.active = np.ones((self.lanes, 1), bool)
+        self.active = self._all = np.ones((self.lanes, 1), bool)
 
     def run(self, intrinsic: Callable[[ir.Intrinsic], Waits | None]) -> Waits:
         self._intrinsic = intrinsic
@@ -79,7 +82,8 @@ class Subgroup:
     def write(self, value: Value, array: Any) -> None:
         array = np.asarray(array, value.dtype.numpy)
         if value.mutable and value in self.values:
-            array = np.where(self.active, array, self.read(value))
+            earlier = self.read(value)
+            array = array if self.active is self._all else np.where(self.active, array, earlier)
         self.values[value] = array
 
     def full(self, array: Any, width: int) -> Array:
@@ -107,6 +111,8 @@ class Subgroup:
                     self.write(result, self._holds(bounds))
                 case ir.Extract(result, vector, start):
                     self.write(result, self.full(self.read(vector), vector.width)[:, start : start + result.width])
+                case ir.Load(_, buffer, _, ()) if buffer.space is Space.STAGED and self.active is self._all:
+                    self._load_staged(operation)
                 case ir.Load():
                     self._load(operation)
                 case ir.Store():
@@ -128,7 +134,7 @@ class Subgroup:
         outer, condition = self.active, self.read(branch.condition)
         for block, taken in (branch.body, outer & condition), (branch.otherwise, outer & ~condition):
             if block and taken.any():
-                self.active = taken
+                self.active = outer if taken.all() else taken
                 yield from self._block(block)
         self.active = outer
 
@@ -150,6 +156,16 @@ class Subgroup:
         if offsets.size and not 0 <= offsets.min() <= offsets.max() < buffer.size.offset:
             raise SimulationError(f"out-of-bounds access to {buffer.name}")
         return mask, self.kernel.staged[buffer] + offsets * buffer.dtype.bytes
+
+    def _load_staged(self, load: ir.Load) -> None:
+        """Most of the time goes here, so where all lanes read without a mask, their addresses are worked out once."""
+        buffer, width = load.buffer, load.result.width
+        values = (self.symbols.get(x) for x in load.offset.symbols if x is not self.kernel.lane)
+        key = id(load), *(x.tobytes() if isinstance(x, np.ndarray) else x for x in values)
+        if not (place := self._places.get(key)):
+            addresses = self.access(buffer, load.offset, (), width)[1].reshape(self.lanes, width)
+            place = self._places[key] = self.memory.locate(addresses, buffer.dtype)
+        self.write(load.result, self.memory.read_at(place, buffer.dtype, self.clock))
 
     def _load(self, load: ir.Load) -> None:
         buffer = load.buffer
