@@ -4,8 +4,8 @@
     python -m benchmarks.vulkan --iree-target ampere
 
 Both get the same file, with fixed sizes and folded constants. Our time is that of a call from Python, from host arrays
-to host arrays. IREE's is from its own benchmark tool, whose inputs and results stay on the adapter. With several
-adapters, name one driver in VK_DRIVER_FILES.
+to host arrays. IREE's is from its own benchmark tool, whose inputs and results stay on the adapter, at the better of
+two optimisation levels. With several adapters, name one driver in VK_DRIVER_FILES.
 """
 
 import argparse
@@ -56,17 +56,17 @@ def _output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def compile_with_iree(proto: onnx.ModelProto, target: str, folder: Path) -> None:
+def _compile_with_iree(proto: onnx.ModelProto, target: str, level: str, folder: Path) -> None:
     """To `model.vmfb`, with the weights in `weights.irpa`."""
     source, imported = folder / "model.onnx", folder / "model.mlir"
     onnx.save(proto, source)
     weights = "--externalize-params", f"--save-params-to={folder}/weights.irpa"
     _output_of("iree-import-onnx", source, f"--opset-version={_LEAST_OPSET}", *weights, "-o", imported)
-    flags = "--iree-hal-target-device=vulkan", f"--iree-vulkan-target={target}", "--iree-opt-level=O3"
+    flags = "--iree-hal-target-device=vulkan", f"--iree-vulkan-target={target}", f"--iree-opt-level={level}"
     _output_of("iree-compile", imported, *flags, "-o", folder / "model.vmfb")
 
 
-def run_with_iree(folder: Path, function: str, inputs: Sequence[Array]) -> tuple[Array, float]:
+def _run_with_iree(folder: Path, function: str, inputs: Sequence[Array]) -> tuple[Array, float]:
     """The result, and the least of some mean times in seconds."""
     flags = ["--device=vulkan", f"--module={folder}/model.vmfb", f"--parameters=model={folder}/weights.irpa"]
     flags.append(f"--function={function}")
@@ -82,13 +82,19 @@ def run_with_iree(folder: Path, function: str, inputs: Sequence[Array]) -> tuple
 def _cells(name: str, proto: onnx.ModelProto, inputs: Sequence[Array], iree_target: str) -> Sequence[str]:
     (reference,) = onnxruntime_peers(proto, [x.name for x in proto.graph.input], "cpu").values()
     (expected,), model = reference(*inputs), tilewright.compile(proto, target="vulkan")
-    with tempfile.TemporaryDirectory() as folder:
-        compile_with_iree(proto, iree_target, Path(folder))
-        result, theirs = run_with_iree(Path(folder), proto.graph.name, inputs)
-    for found in model(*inputs)[0], result:
-        np.testing.assert_allclose(found, expected, rtol=0, atol=_TOLERANCE * np.abs(expected).max())
-    (ours,) = time_model(model, inputs)
-    return row(name, microseconds(ours), microseconds(theirs), f"{theirs / ours:.2f}x")
+
+    def error(found: Array) -> float:
+        return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+    def with_iree(level: str) -> tuple[Array, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            _compile_with_iree(proto, iree_target, level, Path(folder))
+            return _run_with_iree(Path(folder), proto.graph.name, inputs)
+
+    if not (our_error := error(model(*inputs)[0])) <= _TOLERANCE:
+        raise tilewright.Error(f"{name} differs from ONNX Runtime by {our_error:.1e}")
+    (ours,), (result, theirs) = time_model(model, inputs), min(map(with_iree, ("O0", "O3")), key=lambda run: run[1])
+    return row(name, microseconds(ours), f"{our_error:.0e}", microseconds(theirs), f"{error(result):.0e}")
 
 
 def main() -> None:
@@ -97,7 +103,7 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true", help="build the models without downloading them")
     arguments = parser.parse_args()
     rows = [_cells(*case, arguments.iree_target) for case in _cases(arguments.random_weights)]
-    print(markdown(["Model", "Tilewright", "IREE", "Speed-up"], rows))
+    print(markdown(["Model", "Tilewright", "Its error", "IREE", "Its error"], rows))
     print(f"\nIn microseconds, on {open_adapter().name}.")
 
 

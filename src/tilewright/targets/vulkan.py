@@ -1,4 +1,7 @@
-"""Any Vulkan adapter. One module serves them all, so the limits are common ones and the rates are a modest GPU's."""
+"""Any Vulkan adapter. One module serves them all, so the limits are common ones.
+
+Vulkan does not tell how many units an adapter has. Counting too few leaves most of it idle, so these are a large GPU's.
+"""
 
 from tilewright.targets.records import Target
 
@@ -11,10 +14,10 @@ VULKAN = Target(
     vector_bytes=16,
     registers=65536,
     staging_bytes=30 << 10,  # of 32 KiB; shuffles may need the rest
-    units=32,
+    units=128,
     products_per_cycle=128,
     cache_bytes_per_cycle=32,
-    memory_bytes_per_cycle=256,
+    memory_bytes_per_cycle=1024,
     launch_cycles=8000,
     hertz=1.5e9,
     device="vulkan",
