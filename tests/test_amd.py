@@ -1,5 +1,6 @@
 """AMD's machine code links, spills nothing, and has the right instructions in its hot loop."""
 
+import itertools
 import re
 import sys
 
@@ -37,16 +38,28 @@ def schedules(monkeypatch):
 @pytest.mark.parametrize("target", CHIPS)
 def test_code_objects_are_linked_and_spill_nothing(target):
     rows = model_of(lambda b, x: b.Tanh(b.Softmax(x)), normal(3, 5, dtype=np.float16), dynamic=True)
-    for source in _square(4096), WEIGHT_GRADIENT, rows:
+    heads = [normal(48, 256, 64, dtype=np.float16)] * 3
+    attention = model_of(lambda b, q, k, v: b.MatMul(b.Softmax(b.MatMul(q, b.Transpose(k, perm=[0, 2, 1]))), v), *heads)
+    for source in _square(4096), WEIGHT_GRADIENT, rows, attention:
         for kernel in tilewright.compile(source, target=target).program.kernels:
             assert (kernel.code[:4], kernel.code[16]) == (b"\x7fELF", 3)  # a shared object
             assert f"{kernel.name}.kd".encode() in kernel.code
             assert b".private_segment_fixed_size\0" in kernel.code  # zero, in the MessagePack of its metadata
 
 
-def test_gfx950_keeps_copies_in_flight_across_its_barrier(monkeypatch):
+@pytest.fixture
+def as_assembly(monkeypatch):
     compile_job = compiler.compile_job
     monkeypatch.setattr(compiler, "compile_job", lambda job: compile_job(job._replace(assembly=True, is_linked=False)))
+
+
+def test_a_convolution_issues_all_loads_of_a_step_before_it_waits(as_assembly):
+    text = tilewright.compile(WEIGHT_GRADIENT, target="gfx942").program.kernels[0].code.decode()
+    runs = [name for name, _ in itertools.groupby(re.findall("buffer_load|vmcnt", text))]
+    assert runs == ["buffer_load", "vmcnt"] * 2  # the first step's, and those in the loop
+
+
+def test_gfx950_keeps_copies_in_flight_across_its_barrier(as_assembly):
     (kernel,) = tilewright.compile(_square(4096), target="gfx950").program.kernels
     (loop,) = (x[: x.rindex("v_mfma")] for x in kernel.code.decode().split("\n.LBB") if "v_mfma" in x)
     copies = len(re.findall(r"buffer_load_dwordx4 .* lds", loop))
