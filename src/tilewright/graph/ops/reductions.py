@@ -28,7 +28,7 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, product
 from tilewright.indexing.maps import Bound
 
 # Up to these lengths a row is still on the chip for a second pass, which is cheaper than carrying several values.
-_LONGEST_HELD_ROW, _LONGEST_CACHED_ROW = 16384, 1 << 18  # on a GPU, and on a CPU
+_LONGEST_HELD_ROW, _LONGEST_CACHED_ROW = 16384, 1 << 18  # the second for the exponentials of a CPU
 SHORT_COLUMN = 1024  # the same where it may not be contiguous
 
 
@@ -59,7 +59,7 @@ def _count(x: Tensor, axes: Collection[int]) -> Index:
     return product(x.shape[axis] for axis in axes)
 
 
-def is_long(count: Index, is_cpu: bool) -> bool:
+def is_long(count: Index, is_cpu: bool = False) -> bool:
     return (count - (_LONGEST_CACHED_ROW if is_cpu else _LONGEST_HELD_ROW) - 1).is_nonnegative
 
 
@@ -163,7 +163,7 @@ def layer_norm(
     x: Tensor, axes: Collection[int], scale: Tensor, shift: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean and the inverse standard deviation."""
-    mean, squares = _mean_and_squares(x, axes, in_one_pass=is_long(_count(x, axes), is_for_cpu.get()))
+    mean, squares = _mean_and_squares(x, axes, in_one_pass=is_long(_count(x, axes)))
     inverse = _inverse_deviation(_variance(squares, _count(x, axes)), epsilon)
     normalized = pointwise(lambda value, mean, inverse: (widen(value) - mean) * inverse, x, mean, inverse)
     return _scale_and_shift(normalized, scale, shift, x.dtype), mean, inverse
