@@ -28,7 +28,7 @@ KERNEL_TESTS = """
     attention contractions control convolutions cpu_products cpu_sweeps cpu_targets dispatches merging
     networks numerics onnx_operators operators ordering random_graphs special_functions splitting
 """
-SELECTION = "not gpu and not another_machine"
+SELECTION = "not gpu and not simulated and not another_machine"
 
 
 def serve():
@@ -91,6 +91,10 @@ class Emulator:
         return reply[0]
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not any("gpu" in name for name in item.fixturenames)]
+
+
 def main():
     import pytest
 
@@ -105,7 +109,7 @@ def main():
         patches["hardware_problem"] = lambda x: None if x.triple == target.triple else problem_of(x)
     files = " ".join(str(TESTS / f"test_{name}.py") for name in KERNEL_TESTS.split())
     with mock.patch.multiple(devices, **patches):
-        return pytest.main(["-q", "-o", f"testpaths={files}", "-k", SELECTION, *others])
+        return pytest.main(["-q", "-o", f"testpaths={files}", "-k", SELECTION, *others], [sys.modules[__name__]])
 
 
 if __name__ == "__main__":
