@@ -48,8 +48,8 @@ def leading_order(x: Tensor, axis: int, count: Index, descending: bool, owner: s
         return _first_sorted(part, axis, count, descending)
 
     blocks, none = ceil_divide(length, block), [ZERO] * x.rank
-    if is_for_cpu.get() and count.constant:  # then the number of candidates is known, even where the length is not
-        blocks = maximum(blocks, count)
+    if is_for_cpu.get() and count.is_below(_DYNAMIC_BLOCK):
+        blocks = maximum(blocks, count)  # then the number of candidates does not depend on the length
     last = (
         math.nan
         if x.dtype.is_float and not descending

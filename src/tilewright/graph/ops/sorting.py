@@ -3,8 +3,8 @@
 A sort is a few rounds of merging sorted runs. Each element bisects the runs that merge with its own, and the counts of
 what comes before it add up to its new place. So all elements move at once, for n log^2 n comparisons in all.
 
-A GPU merges many runs in a round, to save launches. A CPU merges two, to save comparisons, and where it can it makes
-each one a single instruction, by packing an element and its position into one integer.
+A GPU merges many runs in a round, to save launches. A CPU merges two, to save comparisons, and makes each a single
+instruction by packing an element and its position into one integer. A front end's own comparison cannot be packed.
 """
 
 from collections.abc import Callable
@@ -29,8 +29,9 @@ Reader = Callable[[Tensor], Scalar]  # gives a tensor's element at one of the tw
 
 _FIRST_RUNS, _RUNS = 64, 8  # how many are merged at once; the first are single elements, and cheap to count
 _LONGEST_DYNAMIC_RUN = 1 << 18  # where the length is unknown, the last round merges all runs of this length
-_FIRST_PACKED_RUN, _VECTOR = 64, 8
+_FIRST_PACKED_RUN, _KEYS_IN_A_VECTOR = 64, 8
 _POSITIONS = 1 << 32  # that the low half of a packed key can hold
+_LONGEST_PACKED = _POSITIONS // 2  # leaves room for padding
 
 
 def _count(length: Index, holds: Callable[[Index], Scalar]) -> Scalar:
@@ -134,11 +135,11 @@ def _order_by_halves(x: Tensor, axis: int, descending: bool) -> Tensor:
 def _packed_order(x: Tensor, axis: int, descending: bool) -> Tensor:
     """Keys that sort last pad the axis, so that where its length is known all runs are whole."""
     length, run = x.shape[axis], _FIRST_PACKED_RUN
-    assume_nonnegative(_POSITIONS // 2 - length, f"an axis of {length} is too long to sort")
+    assume_nonnegative(_LONGEST_PACKED - length, f"an axis of {length} is too long to sort")
     padded = round_up(length, run)
     if length.constant:
         rounds = ((length.constant - 1) // run).bit_length()
-        run = round_up(ceil_divide(length, 1 << rounds), _VECTOR).offset
+        run = round_up(ceil_divide(length, 1 << rounds), _KEYS_IN_A_VECTOR).offset
         padded = as_index(run << rounds)
 
     def packed(at: At) -> Scalar:
@@ -157,10 +158,8 @@ def _packed_order(x: Tensor, axis: int, descending: bool) -> Tensor:
 
 def _merged_keys(keys: Tensor, axis: int, run: int, runs: Index) -> Tensor:
     """No two are equal, so a key's place in its own run needs no search."""
-    length, loops = (
-        keys.shape[axis],
-        new_loops([runs if run == 1 else minimum(runs, ceil_divide(keys.shape[axis], run)) - 1]),
-    )
+    length = keys.shape[axis]
+    loops = new_loops([runs if run == 1 else minimum(runs, ceil_divide(length, run)) - 1])
 
     def rank(at: At) -> Scalar:
         first, (other,) = at[axis] // (runs * run) * (runs * run), positions(loops)
@@ -182,7 +181,7 @@ def sorting_order(x: Tensor, axis: int, descending: bool) -> Tensor:
         low, high = (right, left) if descending else (left, right)
         return _is_less(widen(low(x)), widen(high(x)))
 
-    is_huge = (x.shape[axis] - _POSITIONS // 2).is_nonnegative
+    is_huge = (x.shape[axis] - _LONGEST_PACKED).is_nonnegative
     if is_for_cpu.get() and not is_huge and not x.shape[axis].is_below(2):
         return (_order_by_halves if x.dtype.bytes == 8 else _packed_order)(x, axis, descending)
     return order_by(x.shape, axis, is_less)
