@@ -121,6 +121,7 @@ def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(freeze):
         calls = [(None, None), (module.weight, None), (None, module.total), (None, None)]
         with torch.no_grad():
             results = [function(*(tensor([7.0, 8, 9]) if x is None else x.detach() for x in call)) for call in calls]
+            results.append(function(tensor([7.0, 8, 9]), module.total))
         return results, module.weight, module.total
 
     assert_close(run(lambda module: strict(module, freeze=freeze)), run(lambda module: module))

@@ -47,15 +47,22 @@ def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
 
 
+def _owners(x: torch.Tensor) -> int:
+    """Of its storage. Dynamo itself guards against one tensor being given twice."""
+    storage = x.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+_ALONE = _owners(torch.empty(1, device="cpu"))
+
+
 def _overlaps(arguments: Sequence[Any], watched: list[int], written: set[int]) -> tuple[Any, ...]:
     """Where each argument lies that shares elements with another, in a storage that is written."""
-    storages = list(map(torch.Tensor.untyped_storage, map(arguments.__getitem__, watched)))
-    changed = set(map(torch.Tensor.untyped_storage, map(arguments.__getitem__, written)))
-    if sum(map(changed.__contains__, storages)) == len(changed):  # as in nearly every call; there may be hundreds
+    if all(_owners(arguments[position]) == _ALONE for position in written):  # then hundreds of parameters cost nothing
         return ()
     by_storage = defaultdict(list)
-    for position, storage in zip(watched, storages, strict=True):
-        by_storage[storage].append(position)
+    for position in watched:
+        by_storage[arguments[position].untyped_storage()].append(position)
     places = []
     for group in by_storage.values():
         if len(group) > 1 and not written.isdisjoint(group):
