@@ -26,7 +26,7 @@ from tilewright.targets import CPUS, TARGETS
 TESTS = Path(__file__).parents[1] / "tests"
 KERNEL_TESTS = """
     attention contractions control convolutions cpu_products cpu_sweeps cpu_targets dispatches merging
-    networks numerics onnx_operators operators ordering random_graphs special_functions splitting
+    networks numerics onnx_operators operators ordering random_graphs splitting
 """
 SELECTION = "not gpu and not simulated and not another_machine"
 

@@ -1,5 +1,6 @@
 """The CPU's threads: how many there are, and that they sleep, wake and share."""
 
+import gc
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ import pytest
 from support import assert_all_close, model_of, normal, reference
 
 import tilewright
-from tilewright.runtime import pool
+from tilewright.runtime import cpu, pool
 
 X = normal(2000, 48)
 V1 = "cpu/{}cpu.cfs_quota_us", "cpu/{}cpu.cfs_period_us"
@@ -106,3 +107,11 @@ def test_a_refused_thread_costs_only_time(monkeypatch):
     model = tilewright.compile(model_of(lambda b, x: b.Neg(x), X), target="cpu")
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert_all_close(model(X), [-X])
+
+
+def test_code_outlives_its_linker(crowded):
+    model, expected = crowded[0], crowded[0](X)
+    for _ in range(2 * cpu._LIBRARIES_PER_LINKER):
+        cpu.link(model.program.host_code[1:], "pool_work")
+    gc.collect()
+    assert_all_close(model(X), expected, tolerance=0)

@@ -14,11 +14,13 @@ from tilewright.runtime import arrays
 from tilewright.runtime.binding import Binding
 from tilewright.runtime.pool import on_pool
 
+_LIBRARIES_PER_LINKER = 32
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(_generation: int) -> Any:
+    """It keeps some 30 KB of each library that is gone, so it is replaced in time, and goes with its last one."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps code and constants apart, and aborts if they land more than 2 GB from each other.
@@ -31,7 +33,8 @@ def link(objects: Iterable[bytes], *exports: str) -> Any:
         builder.export_symbol(name)
     for code in dict.fromkeys(objects):
         builder.add_object_img(code)
-    return builder.link(_linker(), f"program{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return builder.link(_linker(number // _LIBRARIES_PER_LINKER), f"program{number}")
 
 
 class _Workspace:
