@@ -11,6 +11,7 @@ import torch
 import transformers
 
 Tensors = tuple[torch.Tensor, ...]
+MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "openai-community/gpt2"
 
 
 class Network(NamedTuple):
@@ -44,16 +45,20 @@ def _export(module: torch.nn.Module, example: Tensors, dynamic: list[dict[int, s
         return onnx.load(path)
 
 
-def minilm(random_weights: bool) -> Network:
-    def tokens(batch: int, length: int) -> Tensors:
-        ids = torch.randint(1000, 30000, (batch, length))
-        return ids, torch.ones_like(ids), torch.zeros_like(ids)
+def tokens(batch: int, length: int) -> Tensors:
+    ids = torch.randint(1000, 30000, (batch, length))
+    return ids, torch.ones_like(ids), torch.zeros_like(ids)
 
+
+def minilm_module(random_weights: bool) -> torch.nn.Module:
     config = transformers.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
-    model = _load(transformers.BertModel, "sentence-transformers/all-MiniLM-L6-v2", config, random_weights)
-    module = _Adapter(model, lambda model, *inputs: model(*inputs).last_hidden_state)
+    model = _load(transformers.BertModel, MINILM, config, random_weights)
+    return _Adapter(model, lambda model, *inputs: model(*inputs).last_hidden_state)
+
+
+def minilm(random_weights: bool) -> Network:
     if random_weights:
-        proto = _export(module, tokens(2, 9), [{0: "batch", 1: "length"}] * 3)
+        proto = _export(minilm_module(random_weights), tokens(2, 9), [{0: "batch", 1: "length"}] * 3)
     else:
         proto = onnx.load(huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     shapes = (1, 1), (1, 16), (3, 77), (1, 128), (16, 128)
@@ -76,7 +81,7 @@ def mobilenet() -> Network:
     return Network(proto, {"MobileNetV2, batch 1": (torch.randn(1, 3, 224, 224),)}, module)
 
 
-def resnet(random_weights: bool, batches: tuple[int, ...]) -> Network:
+def resnet_module(random_weights: bool) -> torch.nn.Module:
     config = transformers.ResNetConfig(num_labels=1000)
     model = _load(transformers.ResNetForImageClassification, "microsoft/resnet-50", config, random_weights)
     if random_weights:
@@ -84,12 +89,16 @@ def resnet(random_weights: bool, batches: tuple[int, ...]) -> Network:
         for name, scale in model.named_parameters():
             if name.endswith("layer.2.normalization.weight"):  # as in a trained network, a block adds only a little
                 torch.nn.init.uniform_(scale, 0.1, 0.3)
-    module = _Adapter(model, lambda model, image: model(image).logits)
+    return _Adapter(model, lambda model, image: model(image).logits)
+
+
+def resnet(random_weights: bool, batches: tuple[int, ...]) -> Network:
+    module = resnet_module(random_weights)
     proto = _export(module, (torch.randn(2, 3, 224, 224),), [{0: "batch"}])
     return Network(proto, {f"ResNet-50, batch {n}": (torch.randn(n, 3, 224, 224),) for n in batches}, module)
 
 
-def gpt2(random_weights: bool) -> Network:
+def gpt2_module(random_weights: bool) -> torch.nn.Module:
     config = transformers.GPT2Config()
 
     def step(model: torch.nn.Module, ids: torch.Tensor, *past: torch.Tensor) -> Tensors:
@@ -99,11 +108,17 @@ def gpt2(random_weights: bool) -> Network:
         logits = model(ids, past_key_values=cache, use_cache=True).logits
         return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
-    def inputs(batch: int, length: int, past: int) -> Tensors:
-        shape = batch, config.n_head, past, config.n_embd // config.n_head
-        return torch.randint(50000, (batch, length)), *(torch.randn(shape) for _ in range(2 * config.n_layer))
+    return _Adapter(_load(transformers.GPT2LMHeadModel, GPT2, config, random_weights), step)
 
-    module = _Adapter(_load(transformers.GPT2LMHeadModel, "openai-community/gpt2", config, random_weights), step)
-    dynamic = [{0: "batch", 1: "length"}, *[{0: "batch", 2: "past"}] * (2 * config.n_layer)]
-    cases = {"GPT-2, 1 token after 128": inputs(1, 1, 128), "GPT-2, a prompt of 128": inputs(1, 128, 0)}
-    return Network(_export(module, inputs(2, 3, 5), dynamic), cases)
+
+def gpt2_inputs(batch: int, length: int, past: int) -> Tensors:
+    config = transformers.GPT2Config()
+    shape = batch, config.n_head, past, config.n_embd // config.n_head
+    return torch.randint(50000, (batch, length)), *(torch.randn(shape) for _ in range(2 * config.n_layer))
+
+
+def gpt2(random_weights: bool) -> Network:
+    module, example = gpt2_module(random_weights), gpt2_inputs(2, 3, 5)
+    dynamic = [{0: "batch", 1: "length"}, *({0: "batch", 2: "past"} for _ in example[1:])]
+    cases = {"GPT-2, 1 token after 128": gpt2_inputs(1, 1, 128), "GPT-2, a prompt of 128": gpt2_inputs(1, 128, 0)}
+    return Network(_export(module, example, dynamic), cases)

@@ -6,7 +6,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_all_close, assert_close, check, integers, model_of, normal, reference
+from support import Builder, assert_all_close, assert_close, check, integers, model_of, normal, reference
 
 import tilewright
 from tilewright import devices
@@ -108,9 +108,7 @@ def test_int8_is_close_for_rows_of_any_size_and_keeps_nan_to_its_row(with_dots):
     x = normal(7, 70) * np.float32([1e-20, 1e-3, 1, 1e20, 0, 1, 1])[:, None]
     x[5], x[6, 3] = np.abs(x[5]) + 1, np.nan
     weights = normal(70, 33), normal(70, 17) * np.float32(10) ** np.arange(-8, 9, dtype=np.float32) / 1e8
-    proto = model_of(lambda b, x: [b.MatMul(x, w) for w in weights], x, dynamic=True)
-    b = proto.graph.input[0].type.tensor_type.shape.dim[1]
-    b.dim_value = 70
+    proto = model_of(lambda b, x: [b.MatMul(x, w) for w in weights], x)
     for found, weight in zip(tilewright.compile(proto, **with_dots, precision="int8")(x), weights, strict=True):
         expected = x.astype(np.float64) @ weight
         assert max(relative_error(found[n], expected[n]) for n in (0, 1, 2, 3, 5)) < 0.03
@@ -144,12 +142,8 @@ def test_int8_is_refused_without_the_instruction(target):
 
 
 def wide_convolution(shape, pads):
-    builder_input = np.zeros([9 if n is None else n for n in shape], np.float32)
-    proto = model_of(lambda b, x: b.Conv(x, b.weight(72, 64, 3, 3), b.weight(72), pads=pads), builder_input)
-    for extent, axis in zip(shape, proto.graph.input[0].type.tensor_type.shape.dim, strict=True):
-        if extent is None:
-            axis.Clear()
-    return proto
+    b = Builder()
+    return b.model(b.Conv(b.input("x", shape), b.weight(72, 64, 3, 3), b.weight(72), pads=pads))
 
 
 @pytest.mark.parametrize("pads", [[1] * 4, [0, 2, 0, 1]])
@@ -194,3 +188,33 @@ def test_a_score_that_is_nan_spoils_its_row_alone():
     arrays[3][0, 4, 0], arrays[3][0, 9, 149], arrays[3][0, 11, 77] = np.nan, np.nan, np.inf
     (found,) = tilewright.compile(model_of(attention, *arrays), **CPU)(*arrays)
     np.testing.assert_array_equal(np.isnan(found[0]), np.isin(np.indices((20, 16))[0], [4, 9, 11]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_image_is_read_in_place_and_its_padding_as_zeros(seed, force):
+    choose = random.Random(seed).choice
+    force(choose, splits=choose([1, 2]))
+    stride, dilation, channels = choose([1, 2]), choose([1, 3]), choose([32, 40, 128])
+
+    def function(b, x):
+        x = b.Conv(x, b.weight(channels, 20, 1, 1))
+        return b.Conv(x, b.weight(24, channels, 3, 5), pads=[1, 4, 3, 2], strides=[stride] * 2, dilations=[dilation, 1])
+
+    x = normal(2, 20, 9, 7)
+    precision, tolerance = [("f32", None), ("bf16", 1e-2)][seed % 2]
+    check(model_of(function, x), CPU, [x], precision=precision, tolerance=tolerance)
+
+
+def test_large_weights_are_packed_a_few_panels_at_a_time():
+    x = normal(3, 1100)
+    check(model_of(lambda b, x: b.MatMul(x, b.weight(1100, 2001)), x), CPU, [x])
+
+
+def test_shortened_convolutions_fuse_with_what_follows():
+    def function(b, x):
+        first, second = (b.Conv(x, b.weight(128, 64, 3, 3, scale=0.05), pads=[1] * 4, group=2) for _ in range(2))
+        block = b.Relu(b.Add(first, b.Conv(x, b.weight(128, 128, 1, 1, scale=0.1))))
+        return b.MaxPool(block, kernel_shape=[2, 2], strides=[2, 2]), b.Softmax(second, axis=1), b.ReduceMean(second)
+
+    x = normal(1, 128, 11, 12)
+    check(model_of(function, x), CPU, [x])

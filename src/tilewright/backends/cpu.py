@@ -6,18 +6,24 @@ from tilewright.backends.emitter import NAME, Emitter, accessed_type, constant, 
 from tilewright.backends.llvm_text import Operand, fits_32_bits, part_with, sequence
 from tilewright.buffers import Buffer
 from tilewright.dtypes import Array, DType
-from tilewright.indexing.expression import Index, Symbol, maximum, minimum
+from tilewright.indexing.expression import ZERO, Index, Symbol, maximum, minimum
 from tilewright.indexing.layout import element_of
-from tilewright.indexing.maps import Bound, open_bounds
+from tilewright.indexing.maps import Bound, open_bounds, symbols_of
+from tilewright.targets import Target
 from tilewright.targets.records import DotInstruction
 from tilewright.thread import ir
 
-_WIDEST_LOAD_BYTES = 2048
+_ZERO_RUNS = 1, 512, 2048, 8192  # bytes
 _LONGEST_SHUFFLED_STRIDE = 4  # up to here, loading everything and picking beats a gather
 
 
 class CpuEmitter(Emitter):
     """The entry point takes an array of buffer addresses and sizes, a workgroup number, and the thread's scratch."""
+
+    def __init__(self, kernel: ir.Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        self._loops: list[Symbol] = []  # that are open
+        self._zero_bytes = 0  # what loads whose mask fails read instead
 
     def definition(self) -> str:
         kernel = self.kernel
@@ -47,7 +53,7 @@ class CpuEmitter(Emitter):
         widths = " ".join(f'"{x}-vector-width"="{8 * self.target.vector_bytes}"' for x in ("prefer", "min-legal"))
         return "\n".join(
             [
-                f"@zeros = private constant [{_WIDEST_LOAD_BYTES} x i8] zeroinitializer, align 64",
+                f"@zeros = private constant [{self._zero_bytes} x i8] zeroinitializer, align 64",
                 f"define private void @body({', '.join(declared)}) alwaysinline #0 {{\n{self.body()}\n}}",
                 f"define void @{NAME}(ptr %arguments, i64 %workgroup, ptr %scratch) #0 {{",
                 *unpacking,
@@ -95,9 +101,7 @@ class CpuEmitter(Emitter):
         if not is_contiguous:
             return self._masked_load("gather", buffer, pointer, self.splat(mask, width))
         if mask.width == 1:
-            return self._plain_load(
-                buffer, self.select(mask, pointer, Operand("ptr", "@zeros")) if load.bounds else pointer, width
-            )
+            return self._plain_load(buffer, self._or_zeros(load, mask) if load.bounds else pointer, width)
         if self.target.has_masked_vectors:
             return self._masked_load("load", buffer, pointer, mask)
         # Without masks LLVM goes element by element, so keep that for the vectors that need it.
@@ -107,6 +111,22 @@ class CpuEmitter(Emitter):
         with self.when(self.binary("xor", is_full, 1)):
             self.write(result, self._masked_load("load", buffer, pointer, mask))
         return self.read(result)
+
+    def _or_zeros(self, load: ir.Load, mask: Operand) -> Operand:
+        """Where the loop around it only moves the address, that comes after the choice, which can then be hoisted."""
+        buffer, width = load.buffer, load.result.width
+        is_steady = self._loops and self._loops[-1] not in symbols_of(load.bounds)
+        steps = part_with(load.offset, self._loops[-1]) if is_steady else ZERO
+        reach = next((n for n in _ZERO_RUNS if (steps * buffer.dtype.bytes).is_within(n)), 0)
+        steps = steps if reach and element_of(width) not in steps.symbols else ZERO
+        self._zero_bytes = max(self._zero_bytes, reach + width * buffer.dtype.bytes)
+        start = self.select(mask, self._addresses(buffer, load.offset - steps, width)[0], Operand("ptr", "@zeros"))
+        return self.emit("ptr", f"getelementptr {memory_type(buffer.dtype)}, {start}, {self.index(steps, 'i64')}")
+
+    def _for(self, loop: ir.For) -> None:
+        self._loops.append(loop.variable)
+        super()._for(loop)
+        self._loops.pop()
 
     def _load_and_pick(self, load: ir.Load) -> Operand | None:
         """For elements that lie close together, as those of a short stride, a repeat or a reflection do."""

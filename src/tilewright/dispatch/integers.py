@@ -69,7 +69,7 @@ def multiply_bytes(graph: Graph, target: Target) -> Graph:
             case _:
                 return None
         left, right = (_as_quantized(side, depth) for side in sides)
-        if not left or not right or all(x.symbols >= set(op.axes) - set(depth) for x in sides):
+        if not left or not right:
             return None
         if not has_dot:
             return _in_exact_runs(op, depth, sides, in_floats)
@@ -109,7 +109,7 @@ def _as_quantized(value: Scalar, depth: Loops) -> Quantized | None:
             return found and found._replace(bounds=found.bounds + at.bounds)
         case Apply("cast", DType.INT32 | DType.FLOAT32, (narrow,)) if not narrow.dtype.is_float:
             return _as_quantized(narrow, depth)
-        case Apply("subtract", _, (first, second)):
+        case Apply("subtract", DType.INT32 | DType.FLOAT32, (first, second)):
             found = _as_quantized(first, depth)
             if found and found == Quantized(found.byte) and (zero := _as_zero(second, found.byte.dtype)):
                 return found._replace(zero=zero) if zero.symbols.isdisjoint(depth) else None

@@ -17,7 +17,7 @@ from tilewright.dispatch.ir import Dispatch, Result, fullest_offsets, windows_of
 from tilewright.dispatch.shortcuts import exponentials_in_one_pass
 from tilewright.dispatch.splitting import can_split, cut_loop
 from tilewright.graph import scalar
-from tilewright.graph.folds import Scan, Search
+from tilewright.graph.folds import Recomputed, Scan, Search
 from tilewright.graph.ops.reductions import SHORT_COLUMN
 from tilewright.graph.scalar import Load, Scalar
 from tilewright.indexing.expression import ONE, Index, Symbol
@@ -107,7 +107,11 @@ def _is_rigid(dispatch: Dispatch) -> bool:
 
 def _is_small(first: Dispatch, second: Dispatch) -> bool:
     nodes, buffers = list(scalar.walk(*first.values, *second.values)), {*first.parameters, *second.parameters}
-    return len(nodes) <= _MOST_NODES and len(buffers) <= _MOST_BUFFERS and not any(isinstance(x, Search) for x in nodes)
+    return (
+        len(nodes) <= _MOST_NODES
+        and len(buffers) <= _MOST_BUFFERS
+        and not any(isinstance(x, Search | Recomputed) for x in nodes)
+    )
 
 
 def _may_join(first: Dispatch, second: Dispatch) -> bool:

@@ -1,4 +1,4 @@
-"""Products of a matrix and one vector on a GPU, as in decoding.
+"""Products of a matrix and one vector, as in decoding.
 
 They are bound by memory and by launches, so they run as sweeps: those need no tiles, and can take in their neighbours.
 Every row reads the whole vector anyway, so it may as well compute it, and a norm before the product costs no launch.
@@ -9,7 +9,7 @@ import functools
 from tilewright.dispatch.formation import as_sweep, simplify_loops
 from tilewright.dispatch.ir import Call, Dispatch, buffer_of
 from tilewright.graph import scalar
-from tilewright.graph.ir import Tensor
+from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.scalar import Load, Reduce, Scalar
 from tilewright.indexing.expression import ONE, variable
 from tilewright.indexing.maps import trip_count
@@ -20,13 +20,15 @@ _MOST_NODES = 40
 
 
 def sweep_vector_products(calls: list[Call], target: Target) -> list[Call]:
-    def is_vector_product(dispatch: Dispatch) -> bool:
-        product = dispatch.contraction
-        if target.is_cpu or not product or product.rows or len(product.depth) > 1:
+    def is_vector_product(call: Call) -> bool:
+        product = call.dispatch.contraction
+        if not product or product.rows or len(product.depth) > 1 or not isinstance(matrix := product.right, Load):
             return False
-        return isinstance(product.right, Load) and product.right.map.indices[0].stride(product.depth[0]) is ONE
+        if target.is_cpu and (isinstance(call.arguments[buffer_of(matrix)], Constant) or not matrix.dtype.is_float):
+            return False  # those are packed, or have an instruction of their own
+        return matrix.map.indices[0].stride(product.depth[0]) is ONE
 
-    return [x.with_dispatch(as_sweep(x.dispatch), {}) if is_vector_product(x.dispatch) else x for x in calls]
+    return [x.with_dispatch(as_sweep(x.dispatch), {}) if is_vector_product(x) else x for x in calls]
 
 
 def recompute_vectors(calls: list[Call], kept: set[Tensor], target: Target) -> list[Call]:

@@ -1,23 +1,26 @@
 """Lays constant operands out, at compile time, in the order and type in which their contraction reads them."""
 
-import numpy as np
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tilewright.buffers import Buffer, Space
 from tilewright.dispatch.formation import indices_in
 from tilewright.dispatch.ir import Call, Contraction, buffer_of, read
-from tilewright.dtypes import Array
+from tilewright.dtypes import Array, DType
 from tilewright.graph import interpreter, scalar
 from tilewright.graph.ir import Constant, Tensor
 from tilewright.graph.scalar import Scalar
 from tilewright.graph.words import elements_in_word
-from tilewright.indexing.expression import Index, as_index, ceil_divide, round_up, variable
+from tilewright.indexing.expression import Index, as_index, ceil_divide, minimum, round_up, variable
 from tilewright.indexing.loops import Loops, Nest, Run
-from tilewright.indexing.maps import Bound, flat_position, linearize, open_bounds, trip_count
+from tilewright.indexing.maps import Bound, extents, flat_position, linearize, open_bounds, trip_count
 from tilewright.mapping import release
 from tilewright.runtime.arrays import LINE_BYTES, aligned_bytes
 from tilewright.targets import Target
 
 _MOST_GROWTH = 8  # padding makes a constant larger, but windows over one could make it huge
+_CHUNK_ELEMENTS = 1 << 20
 _MOST_ROWS = 12  # each row of a register tile may need an address register
 
 
@@ -48,13 +51,13 @@ class _Arena:
     def __init__(self, expected_bytes: int) -> None:
         self._block_bytes, self._free = expected_bytes, aligned_bytes(0)
 
-    def copy(self, array: Array) -> Array:
-        if self._free.size < array.nbytes:
-            self._free = aligned_bytes(max(self._block_bytes, array.nbytes))
-        flat = self._free[: array.nbytes].view(array.dtype)
-        flat.reshape(array.shape)[...] = array
-        self._free = self._free[round_up(array.nbytes, LINE_BYTES).offset :]
-        return flat
+    def zeros(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        count = math.prod(shape) * dtype.bytes
+        if self._free.size < count:
+            self._free = aligned_bytes(max(self._block_bytes, count))
+        taken, self._free = self._free[:count], self._free[round_up(count, LINE_BYTES).offset :]
+        taken[...] = 0
+        return taken.view(dtype.numpy).reshape(shape)
 
 
 def _pack_call(call: Call, contraction: Contraction, target: Target, arena: _Arena) -> Call:
@@ -79,14 +82,11 @@ def _pack_call(call: Call, contraction: Contraction, target: Target, arena: _Are
     depth = Run(tuple(Nest(contraction.depth, indices_in(*others)).merge_contiguous().loops))
     values = Run(contraction.depth).values(flat_position(depth.loops))
     # A dot instruction takes whole words, in which neighbours along the depth lie side by side.
-    group = (
-        elements_in_word(contraction.left.dtype) if target.dot_for(*(x.dtype for x in contraction.node.children)) else 1
-    )
-    constants: dict[Buffer, Tensor] = {}
-
-    inner = depth.loops[-1]
+    has_dot = target.dot_for(contraction.left.dtype, contraction.right.dtype)
+    group, inner = elements_in_word(contraction.left.dtype) if has_dot else 1, depth.loops[-1]
     padded = variable(inner.name, round_up(inner.extent, group))
     depth, inside = Run((*depth.loops[:-1], padded)), open_bounds([Bound(padded, inner.extent)])
+    constants: dict[Buffer, Tensor] = {}
 
     def pack(operand: Scalar) -> Scalar:
         value = scalar.masked(scalar.substitute(scalar.substitute(operand, values), {inner: padded}), inside)
@@ -96,12 +96,14 @@ def _pack_call(call: Call, contraction: Contraction, target: Target, arena: _Are
         free = Run(contraction.columns if is_right else contraction.rows)
         batch = tuple(loop for loop in contraction.batch if loop in operand.symbols)
         panel, length = _arrangement(target, operand, free.extent, depth.inner_extent, is_right)
-        array, offset = _packed(value, call, batch, free, depth, panel, length, group if is_right else 1)
-        constant = Constant(arena.copy(array))
+        layout = _Layout(batch, free, depth.loops, panel, length, group if is_right else 1)
+        array = arena.zeros(layout.shape, value.dtype)
+        layout.fill(array, value, lambda buffer: interpreter.constant_array(call.arguments[buffer]))
+        constant = Constant(array.reshape(-1))
         release(*(interpreter.constant_array(call.arguments[buffer_of(load)]) for load in scalar.loads(operand)))
         buffer = Buffer("right" if is_right else "left", constant.dtype, constant.size, Space.GLOBAL)
         constants[buffer] = constant
-        return read(buffer, offset)
+        return read(buffer, layout.offset)
 
     return call.with_dispatch(call.dispatch.with_reduction(contraction.node.over(depth.loops, pack)), constants)
 
@@ -116,18 +118,37 @@ def _arrangement(target: Target, operand: Scalar, width: Index, inner: Index, is
     return 1, round_up(inner, 1 if target.is_cpu else aligned).offset
 
 
-def _packed(
-    operand: Scalar, call: Call, batch: Loops, free: Run, depth: Run, panel: int, length: int, group: int
-) -> tuple[Array, Index]:
-    """The operand as [batch, panels, depth, panel width, group], and the offset of each of its elements there."""
-    panels, within = variable("panel", ceil_divide(free.extent, panel)), variable("within", panel)
-    position = panels * panel + within
-    body = scalar.masked(scalar.substitute(operand, free.values(position)), free.bounds(position))
-    sources = {load.source: interpreter.constant_array(call.arguments[buffer_of(load)]) for load in scalar.loads(body)}
-    array = interpreter.evaluate((*batch, panels, *depth.loops, within), body, sources.__getitem__, {})
-    if padding := length - depth.inner_extent.offset:
-        array = np.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, padding), (0, 0)])
-    array = array.reshape(*array.shape[:-2], length // group, group, panel).swapaxes(-1, -2)
-    across, (*outer, inner) = flat_position(free.loops), depth.loops
-    at = *batch, across // panel, *outer, inner // group, across % panel, inner % group
-    return array, linearize(at, tuple(map(as_index, array.shape)))
+class _Layout(NamedTuple):
+    """Of a packed operand: [batch, panels, depth, panel width, group]."""
+
+    batch: Loops
+    free: Run
+    depth: Loops
+    panel: int
+    length: int  # of the innermost depth loop, with its padding
+    group: int  # neighbours along that loop that lie side by side
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        outer = *extents(self.batch), ceil_divide(self.free.extent, self.panel), *extents(self.depth[:-1])
+        return *(extent.offset for extent in outer), self.length // self.group, self.panel, self.group
+
+    @property
+    def offset(self) -> Index:
+        across, (*outer, inner) = flat_position(self.free.loops), self.depth
+        at = *self.batch, across // self.panel, *outer, inner // self.group, across % self.panel, inner % self.group
+        return linearize(at, tuple(map(as_index, self.shape)))
+
+    def fill(self, array: Array, operand: Scalar, array_of: Callable[[Any], Array]) -> None:
+        """A few panels at a time, so that it needs little memory besides."""
+        count, within = array.shape[len(self.batch)], variable("within", self.panel)
+        at_once, words = max(1, count * _CHUNK_ELEMENTS // array.size), self.depth[-1].extent.offset // self.group
+        for first in range(0, count, at_once):
+            panels = variable("panel", min(at_once, count - first))
+            position = (first + panels) * self.panel + within
+            # To read past the end of an array, the interpreter would copy all of it.
+            place = minimum(position, self.free.extent - 1) if first else position
+            body = scalar.masked(scalar.substitute(operand, self.free.values(place)), self.free.bounds(position))
+            values = interpreter.evaluate((*self.batch, panels, *self.depth, within), body, array_of, {})
+            part = array[(*[slice(None)] * len(self.batch), slice(first, first + at_once))][..., :words, :, :]
+            part[...] = values.reshape(*values.shape[:-2], words, self.group, self.panel).swapaxes(-1, -2)

@@ -10,8 +10,12 @@ from tilewright.targets import Target
 
 def narrow_contractions(graph: Graph, dtype: DType, target: Target) -> Graph:
     """Runs on a fused graph, so only tensors that are stored get rounded."""
+
+    def stays_wide(op: Structured) -> bool:
+        return target.is_cpu and bool(products_in(op.body))  # a CPU's chains multiply in float32
+
     ops = [tensor for tensor in graph.tensors() if isinstance(tensor, Structured)]
-    ops = [op for op in ops if not (target.is_cpu and products_in(op.body))]  # a CPU's chains work in float32
+    ops = [op for op in ops if not stays_wide(op)]
     contractions = {op: [node for node in scalar.reductions(op.body) if isinstance(node, Contract)] for op in ops}
     operands = {
         side.source
@@ -30,7 +34,7 @@ def narrow_contractions(graph: Graph, dtype: DType, target: Target) -> Graph:
         return node
 
     def narrow_op(op: Structured) -> Tensor:
-        body = op.body if target.is_cpu and products_in(op.body) else scalar.rewrite(op.body, narrow_node)
+        body = op.body if stays_wide(op) else scalar.rewrite(op.body, narrow_node)
         if (
             op.dtype is DType.FLOAT32
             and op.axes in is_operand

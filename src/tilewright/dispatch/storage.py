@@ -43,7 +43,7 @@ def choose_storage(graph: Graph, target: Target) -> dict[Tensor, Storage]:
             minor = _assembled_axis(tensor, storage)
             order = (*(axis for axis in order if axis != minor), minor)
         elif isinstance(tensor, Structured) and tensor not in outputs and tensor.size is not ONE:
-            minor = _working_axis(tensor, storage)
+            minor = _working_axis(tensor, storage, target)
             order = (*(axis for axis in read_order.get(tensor, order) if axis != minor), minor)
             if target.copy_engine and (tensor in read_order or _contraction_in(tensor)):
                 row = round_up(tensor.shape[minor], target.copy_engine.alignment_bytes // tensor.dtype.bytes)
@@ -93,11 +93,15 @@ def _assembled_axis(tensor: Assembled, storage: dict[Tensor, Storage]) -> int:
     return tensor.rank - 1
 
 
-def _working_axis(op: Structured, storage: dict[Tensor, Storage]) -> int:
+def _working_axis(op: Structured, storage: dict[Tensor, Storage], target: Target) -> int:
     """The columns of a contraction; otherwise the axis along which the fullest operand is contiguous."""
     axes = [axis for axis in reversed(range(op.rank)) if op.shape[axis] is not ONE]
     if contraction := _contraction_in(op):
-        return next((axis for axis in axes if op.axes[axis] in contraction.right.symbols), axes[0])
+        columns = [axis for axis in axes if op.axes[axis] in contraction.right.symbols] or axes
+        if target.is_cpu and op.shape[columns[0]].is_below(target.float_vector):  # as the phases of a stride are
+            own = (axis for axis in columns if op.axes[axis] not in contraction.left.symbols)
+            return next((axis for axis in own if not op.shape[axis].is_below(target.float_vector)), columns[0])
+        return columns[0]
     for load in sorted(scalar.loads(op.body), key=lambda load: -len(load.symbols & set(op.axes))):
         offset = offset_of(load.map.indices, storage[tensor_of(load)].strides)
         if load.symbols >= {op.axes[axis] for axis in axes}:

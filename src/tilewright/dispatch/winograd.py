@@ -15,10 +15,8 @@ computed again, plainly.
 import functools
 from collections.abc import Callable
 
-import numpy as np
-
 from tilewright.dtypes import DType
-from tilewright.graph import interpreter, scalar
+from tilewright.graph import scalar
 from tilewright.graph.folds import Recomputed
 from tilewright.graph.ir import Constant, Graph, Structured, Tensor, new_loops, stored
 from tilewright.graph.scalar import Contract, Load, Scalar, apply
@@ -26,7 +24,6 @@ from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide
 from tilewright.indexing.loops import Run
 from tilewright.indexing.maps import Bound, open_bounds, trip_count
 
-_TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, -1]])
 _LEAST_CHANNELS = 64  # on either side; with fewer, moving the four times as many sums takes what was saved
 _LEAST_PIXELS = 128  # with fewer, fetching the larger weights does
 
@@ -58,8 +55,6 @@ def _shortened(op: Structured) -> Tensor | None:
     if is_small or not is_static or image.dtype is not DType.FLOAT32:
         return None
 
-    plain = interpreter.evaluate((*taps, channel, *filters), weight, interpreter.constant_array, {})
-    weights = Constant(np.einsum("ar,bs,rs...->ab...", _TAPS, _TAPS, plain, optimize=True).astype(np.float32))
     terms, tiles = new_loops([4, 4]), new_loops(ceil_divide(axis.extent, 2) for axis in (down, across))
 
     def pixel(*within: Index) -> Scalar:
@@ -69,8 +64,8 @@ def _shortened(op: Structured) -> Tensor | None:
 
     others = [axis for axis in op.axes if axis not in (down, across, *filters)]
     pixels = _along_both(_combine_pixels, terms, pixel)
-    products = Contract((channel,), pixels, weights.read((*terms, channel, *filters)))
-    sums = stored(products, (*others, *tiles, *terms, *filters), op.name)
+    weights = _along_both(_combine_taps, terms, lambda *at: scalar.substitute(weight, dict(zip(taps, at, strict=True))))
+    sums = stored(Contract((channel,), pixels, weights), (*others, *tiles, *terms, *filters), op.name)
 
     def term(*numbers: Index) -> Scalar:
         return scalar.substitute(sums, dict(zip((*terms, *tiles), (*numbers, down // 2, across // 2), strict=True)))
@@ -93,6 +88,14 @@ def _sign(is_positive: Bound) -> Scalar:
 
 def _combine_pixels(term: Index, pixel: Callable[[Index], Scalar]) -> Scalar:
     return apply("fma", _sign(Bound(term - 1, ONE)), pixel(maximum(term, 2)), pixel(minimum(term, 1)))
+
+
+def _combine_taps(term: Index, tap: Callable[[Index], Scalar]) -> Scalar:
+    """Packing computes this at compile time."""
+    first, middle, last = (tap(ONE * number) for number in range(3))
+    mixed = (middle + _sign(Bound(term, ONE * 2)) * (first + last)) * 0.5
+    end = scalar.select(scalar.within([Bound(term, ONE)]), first, -last)
+    return scalar.select(scalar.within([Bound(term - 1, ONE * 2)]), mixed, end)
 
 
 def _combine_terms(result: Index, term: Callable[[Index], Scalar]) -> Scalar:

@@ -28,7 +28,10 @@ def time_model(model: Model, inputs: Sequence[Array], peers: Sequence[Callable[.
         from tilewright.measurement.gpu_timing import time_on_gpu
 
         return time_on_gpu(model, inputs, peers)
-    contenders: list[Callable[..., Any]] = [model, *peers]
+    return least_seconds_in_turn([model, *peers], inputs)
+
+
+def least_seconds_in_turn(contenders: Sequence[Callable[..., Any]], inputs: Sequence[Array] = ()) -> list[float]:
     rounds = [[_least_seconds(contender, inputs) for contender in contenders] for _ in range(_CPU_ROUNDS)]
     return [min(times) for times in zip(*rounds, strict=True)]
 

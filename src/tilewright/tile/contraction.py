@@ -19,7 +19,7 @@ import itertools
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.contraction import FMA_UNROLL, ContractionSchedule
-from tilewright.config.panels import panel_stride, plain_access
+from tilewright.config.panels import panel_stride, plain_access, tap_depth
 from tilewright.config.registers import plan_registers
 from tilewright.dispatch.ir import buffer_of, read
 from tilewright.dtypes import DType
@@ -197,14 +197,12 @@ class _Generator:
 
     def _in_turn(self) -> Block:
         """Each register tile has its epilogue right after its last step, while it is in the nearest cache."""
-        schedule, stages = self.schedule, self._operands()
-        (rows, depth), columns = stages[0].valid, stages[1].valid[0]
-        turns = Turns(
-            self.config.subgroup, self.target.float_vector, self.config.workgroup, (rows, columns), self.rows.extent
-        )
+        schedule, config, (left, right) = self.schedule, self.config, self._operands()
+        (rows, depth), columns = left.valid, right.valid[0]
+        turns = Turns(config.subgroup, config.thread[1], config.workgroup, (rows, columns), self.rows.extent)
         # After a single step nothing is left to park, so all register tiles may use the same scratch.
         is_single = self.step.extent is ONE
-        parked = PanelLayout(*(self.config.subgroup if is_single else self.config.workgroup), self.config.subgroup[1])
+        parked = PanelLayout(*(config.subgroup if is_single else config.workgroup), config.subgroup[1])
         sums = Buffer("sums", schedule.contraction.node.dtype, as_index(parked.size), Space.STAGED)
         self.staged.append(sums)
 
@@ -212,19 +210,17 @@ class _Generator:
             return parked.offset(row - turns.corner[0] * is_single, column - turns.corner[1] * is_single)
 
         is_later = Bound(self.step - self.first_step - 1, self.step.extent)
-        ahead = self._next_panel(stages[1], turns)
-        products = turns.multiply(
-            sums, place, (stages[0].read, stages[1].read), depth, (is_later,), schedule.dot, ahead
-        )
+        readers, ahead = (left.read, right.read), self._next_panel(right, turns)
+        products = turns.multiply(sums, place, readers, depth, (is_later,), schedule.dot, ahead, tap_depth(left.staged))
 
-        layout, row = turns.layout(1), variable("result_row", self.config.subgroup[0])
+        layout, row = turns.layout(1), variable("result_row", config.subgroup[0])
         start = turns.corner[0] + row, turns.corner[1]
         total = read(sums, place(start[0], start[1] + layout.coordinates[1]))
         stores = Loop(row, turns.rows, self._epilogue(layout, start, {schedule.contraction.node: total}))
         stop = maximum(self.last_step, self.first_step + 1)  # an empty sum has results too
         epilogue = When((Bound(stop - 1 - self.step, ONE),), (stores,))
-        fill = tuple(statement for stage in stages for statement in stage.fill())
-        return (Loop(self.step, stop, (*fill, turns.each(products, (epilogue,))), self.first_step),)
+        body = *left.fill(), *right.fill(), turns.each(*products, epilogue)
+        return (Loop(self.step, stop, body, self.first_step),)
 
     def _next_panel(self, right: Stage, turns: Turns) -> Ahead | None:
         """The one beside this, or the first of the next step, or what lies after the tile."""
@@ -235,9 +231,8 @@ class _Generator:
         goes_back = ends_step * minimum(self.step.extent - 1 - self.step, 1)
         panel_size, below = self.depth.extent * stride, right.valid[1] * stride
         jump = panel_size + ends_step * (below - panel_size) - goes_back * turns.panel * panel_size
-        near = (
-            _NEAR_BYTES // access[0].dtype.bytes
-        )  # a lone block reads each line once, so it looks only a little ahead
+        # A lone block reads each line once, so it looks only a little ahead.
+        near = _NEAR_BYTES // access[0].dtype.bytes
         jump = near + minimum(turns.counts[0] - 1, 1) * (jump - near)
         return buffer_of(access[0]), access[0].map.indices[0] + jump, stride
 

@@ -71,4 +71,4 @@ class _Generator(ChainGenerator):
         shape, valid = (self.height, sums.layout.shape[1]), (self.parking.count, columns)
         turns = Turns(tile, self.config.thread[1], shape, valid, self.schedule.rows.extent)
         place = functools.partial(self.parking.offset, sums)
-        return turns.each(turns.multiply(self.parking.buffer(sums), place, operands, depth, keeps))
+        return turns.each(*turns.multiply(self.parking.buffer(sums), place, operands, depth, keeps))

@@ -190,12 +190,10 @@ class Stage:
         store = Store(
             layout, self.buffer, self._offset(*position), open_bounds([Bound(major, as_index(panels.major))]), value
         )
-        body: Block = (store,)
-        if self.target.is_cpu and self._lies_across:
-            fetched = Fragment(
-                "fetched", value.dtype, Layout.blocked((layout.shape[0],) * 2, (1, 1), (1, 1), (layout.shape[0], 1))
-            )
-            turned = Fragment("turned", value.dtype, layout)
-            body = Assign(fetched, value), Transpose(turned, fetched), dataclasses.replace(store, value=turned)
-            return Loop(blocks[1], stops[1], (Loop(blocks[0], stops[0], body),))
-        return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], body),))
+        if not (self.target.is_cpu and self._lies_across):
+            return Loop(blocks[0], stops[0], (Loop(blocks[1], stops[1], (store,)),))
+        side = self.target.float_vector
+        fetched = Fragment("fetched", value.dtype, Layout.blocked((side, side), (1, 1), (1, 1), (side, 1)))
+        turned = Fragment("turned", value.dtype, layout)
+        body = Assign(fetched, value), Transpose(turned, fetched), dataclasses.replace(store, value=turned)
+        return Loop(blocks[1], stops[1], (Loop(blocks[0], stops[0], body),))

@@ -20,13 +20,14 @@ from tilewright.buffers import Buffer
 from tilewright.config.lowering import Pair
 from tilewright.dispatch.ir import read
 from tilewright.graph import scalar
-from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, ceil_divide, minimum, variable
+from tilewright.graph.scalar import apply
+from tilewright.indexing.expression import ONE, ZERO, Index, Symbol, as_index, ceil_divide, minimum, variable
 from tilewright.indexing.layout import Layout
 from tilewright.indexing.maps import Bound, Bounds
 from tilewright.runtime.arrays import LINE_BYTES
 from tilewright.targets.records import DotInstruction
-from tilewright.tile.ir import Assign, Block, Dot, Fragment, Loop, Prefetch, Store, When
-from tilewright.tile.multiply_add import Reader, multiply_add
+from tilewright.tile.ir import Assign, Block, Dot, Fragment, Loop, Prefetch, Statement, Store, When
+from tilewright.tile.multiply_add import Reader
 
 Ahead = tuple[Buffer, Index, Index]  # the panel that comes next: its buffer, its start, and its elements for each k
 
@@ -66,8 +67,8 @@ class Turns:
     def layout(self, rows: int) -> Layout:
         return Layout.blocked((rows, self.tile[1]), (1, 1), (1, 1), (1, self.vector))
 
-    def each(self, *body: Block) -> Loop:
-        return Loop(self.panel, self.counts[1], (Loop(self.block, self.counts[0], sum(body, ())),))
+    def each(self, *body: Statement) -> Loop:
+        return Loop(self.panel, self.counts[1], (Loop(self.block, self.counts[0], body),))
 
     def multiply(
         self,
@@ -78,33 +79,39 @@ class Turns:
         keeps: Bounds,
         dot: DotInstruction | None = None,
         ahead: Ahead | None = None,
+        tap_depth: int = 0,
     ) -> Block:
-        """One block. It adds to what `sums` held if the bounds of `keeps` hold."""
+        """One block. It adds to what `sums` held if the bounds of `keeps` hold.
+
+        With a `tap_depth`, each stretch of that length is a loop of its own, before which the rows find their pixels.
+        """
 
         def part(rows: int, first: Index) -> Block:
             layout, corner = self.layout(rows), (self.corner[0] + first, self.corner[1])
             registers = Fragment("accumulator", sums.dtype, layout)
-            row, column = (at % at.extent for at in layout.coordinates)
-            offset = place(corner[0] + row, corner[1] + column)
-            left, right = map(_from, operands, corner)
-            loop = multiply_add(registers, left, right, depth, 1)
-            words = left(row, loop.variable), right(column, loop.variable)
-            body = (Dot(registers, *words, dot),) if dot else loop.body
-            if ahead:
-                buffer, start, length = ahead
-                stride = ceil_divide(length, self.counts[0])
-                start += (self.block * depth + loop.variable) * stride
-                # Two blocks or more ask for every line between them. A short one has the time to do so alone.
-                count = -(-length.offset * buffer.dtype.bytes // LINE_BYTES // (1 if 2 * rows <= self.tile[0] else 2))
-                body += tuple(Prefetch(buffer, start + stride * n // count) for n in range(count))
-            earlier = scalar.masked(read(sums, offset), keeps)
+            row, column = (start + at % at.extent for start, at in zip(corner, layout.coordinates, strict=True))
+            left, right = operands[0](row, k), operands[1](column, k)
+            work = Dot(registers, left, right, dot) if dot else Assign(registers, apply("fma", left, right, registers))
+            loop = Loop(inner, stretch or depth, (work, *(self._prefetches(ahead, rows, depth, k) if ahead else ())))
             return (
-                Assign(registers, earlier),
-                Loop(loop.variable, loop.stop, body),
-                Store(layout, sums, offset, (), registers),
+                Assign(registers, scalar.masked(read(sums, place(row, column)), keeps)),
+                Loop(tap, depth // stretch, (loop,)) if stretch else loop,
+                Store(layout, sums, place(row, column), (), registers),
             )
 
+        assert depth.range
+        stretch = as_index(tap_depth) if tap_depth and not depth.is_below(tap_depth + 1) else None
+        inner = variable("k", stretch or depth.range[1])
+        tap = variable("tap", ceil_divide(depth.range[1], inner.extent))
+        k = tap * stretch + inner if stretch else inner
         return tuple(When(bounds, part(rows, first)) for rows, first, bounds in self._parts())
+
+    def _prefetches(self, ahead: Ahead, rows: int, depth: Index, k: Index) -> Iterator[Prefetch]:
+        """Two blocks or more ask for every line between them. A short one has the time to do so alone."""
+        buffer, start, length = ahead
+        count = -(-length.offset * buffer.dtype.bytes // LINE_BYTES // (1 if 2 * rows <= self.tile[0] else 2))
+        stride = ceil_divide(length, self.counts[0])
+        return (Prefetch(buffer, start + (self.block * depth + k) * stride + stride * n // count) for n in range(count))
 
     def _parts(self) -> Iterator[tuple[int, Index, Bounds]]:
         """The heights that a block is made of, each with its first row and when it is needed."""
@@ -117,7 +124,3 @@ class Turns:
             if self.all_rows.alignment % math.lcm(tallest, 2 * rows):
                 bounds = Bound(self.rows, ONE * tallest), Bound(1 - self.rows // rows % 2, ONE)
                 yield rows, self.rows // (2 * rows) * 2 * rows, bounds
-
-
-def _from(reader: Reader, first: Index) -> Reader:
-    return lambda position, k: reader(first + position, k)
