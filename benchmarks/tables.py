@@ -43,4 +43,5 @@ def summary(speedups: Sequence[float]) -> str:
 def machine(device: str) -> str:
     if device == "cuda":
         return f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}."
-    return f"{cpuinfo.get_cpu_info()['brand_raw']}, {thread_count()} threads, ONNX Runtime {onnxruntime.__version__}."
+    threads = "1 thread" if thread_count() == 1 else f"{thread_count()} threads"
+    return f"{cpuinfo.get_cpu_info()['brand_raw']}, {threads}, ONNX Runtime {onnxruntime.__version__}."

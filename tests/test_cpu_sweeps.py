@@ -30,6 +30,12 @@ def test_the_gate_of_a_gelu_is_accurate_and_saturates(cpu, op, exact, divisor):
     np.testing.assert_array_equal(gate[:604], expected[:604])
 
 
+@pytest.mark.parametrize("shape", [(4, 1), (1, 5), (4, 5)])
+def test_softmax_of_a_broadcast(cpu, shape):
+    x = normal(*shape)
+    check(model_of(lambda b, x: [b.Softmax(b.Expand(x, [4, 5]), axis=axis) for axis in (0, 1)], x), cpu, [x])
+
+
 def _shuffles(b, x):
     def stepped(start, stop, step):
         return b.Slice(x, [start], [stop], [3], [step])

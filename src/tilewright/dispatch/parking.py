@@ -34,5 +34,6 @@ def _repeated_functions(dispatch: Dispatch, result: Result) -> Iterator[Scalar]:
         if isinstance(node, Reduce) and extents(node.loops) == extents(columns):
             term = scalar.substitute(node.operand, dict(zip(node.loops, columns, strict=True)))
             is_costly = isinstance(term, Apply) and term.operation in TRANSCENDENTAL
-            if is_costly and term.dtype is result.buffer.dtype and term in result.value.descendants:
+            fits = term.dtype is result.buffer.dtype and term.symbols.issuperset(columns)  # so no reduction holds it
+            if is_costly and fits and term in result.value.descendants:
                 yield term
