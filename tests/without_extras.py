@@ -46,6 +46,7 @@ NEEDS = [
     ("tilewright[jax]", lambda: tilewright.jit(abs)),
     ("tilewright[jax]", lambda: command("explain", "model.mlir")),
     ("tilewright[cuda]", lambda: tilewright.compile(PROTO, target="cuda")),
+    ("tilewright[vulkan]", lambda: tilewright.compile(PROTO, target="vulkan")(X)),
     ("tilewright[cuda]", lambda: tilewright.compile(PROTO, target="sm_90a")(X)),
     ("tilewright[cuda]", lambda: tilewright.load("model.tw", device="cuda")),
     ("tilewright[cuda]", lambda: tilewright.onnx_backend.prepare(PROTO, "CUDA")),

@@ -19,7 +19,7 @@ from tilewright.runtime.vulkan_interface import Capability
 try:
     import wgpu
 except ImportError:
-    raise Error("the vulkan target needs wgpu; install tilewright[vulkan]") from None
+    raise Error("the vulkan target needs wgpu: pip install 'tilewright[vulkan]'") from None
 
 Block: TypeAlias = Any  # a wgpu buffer
 
