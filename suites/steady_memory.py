@@ -2,7 +2,8 @@
 
 python suites/steady_memory.py [--calls 100000] [--target cpu] [CASE ...]
 
-Caches fill during the first half of the calls. The growth is that of the second half.
+A model's caches fill during the first half of the calls, and the growth is that of the second half. The compiler's own
+caches are bounded too, but take thousands of compiles to fill, so they are emptied before each reading.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def torch_sizes():
 
 
 def jit_shapes():
-    """Each shape is compiled apart, as in JAX, whose own caches are emptied here."""
+    """More shapes than are kept, so each is compiled again. JAX's own caches are emptied, but for its shapes."""
     import jax
 
     function = tilewright.jit(lambda x: x * 2)
@@ -97,7 +98,7 @@ def jit_shapes():
     def call(number):
         if number % CALLS_PER_COMPILE == 0:
             jax.clear_caches()
-        function(rows_for(number // CALLS_PER_COMPILE))
+        function(rows_for(number // CALLS_PER_COMPILE % 100))
 
     return call
 
@@ -109,11 +110,16 @@ CASES = {
 
 def megabytes_in_use(target):
     """On the host, and on an NVIDIA GPU."""
+    for module in [module for name, module in sys.modules.items() if name.startswith("tilewright.")]:
+        classes = (x for x in vars(module).values() if isinstance(x, type))
+        for x in (x for owner in (module, *classes) for x in vars(owner).values()):
+            if hasattr(x, "cache_info") and (x.cache_info().maxsize or 0) > 1:
+                x.cache_clear()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     used = [int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize(), 0]
     if target == "cuda":
-        from tilewright.runtime.cuda_driver import driver, open_device
+        from tilewright.runtime.cuda import driver, open_device
 
         with open_device().current():
             _, free, total = driver.cuMemGetInfo()

@@ -221,8 +221,10 @@ def _in_eight_threads(function, repeats):
 @pytest.mark.parametrize("interface", ["onnx", "pt2", "jit", "torch.compile"])
 def test_the_first_calls_may_come_from_eight_threads(interface, place, tmp_path, programs):  # noqa: F811
     model = _through(interface, place, tmp_path)
+    if interface == "torch.compile":  # PyTorch cannot trace while another thread calls
+        _assert_works(model, 3)
     _in_eight_threads(lambda number: _assert_works(model, 4 + number % 2), 2 if place["device"] == "sim" else 20)
-    assert len(programs) <= {"jit": 2, "torch.compile": 8}.get(interface, 1)  # Dynamo captures a graph for each thread
+    assert len(programs) == (2 if interface == "jit" else 1)
 
 
 def test_a_fault_reaches_only_its_own_thread(place, tmp_path):
@@ -291,7 +293,8 @@ def test_an_array_that_is_too_large_to_copy_is_refused():
         model(np.broadcast_to(np.float32(1), 1 << 47))
 
 
-def test_tensors_on_another_gpu_are_never_run_on_the_first():
+def test_tensors_on_another_gpu_are_never_run_on_the_first(monkeypatch):
+    monkeypatch.setattr("torch._subclasses.fake_tensor.init_gpu_context", lambda _: None)
     with torch._subclasses.FakeTensorMode():
         first, second = (torch.empty(3, device=f"cuda:{number}") for number in range(2))
         graph = torch.fx.experimental.proxy_tensor.make_fx(torch.neg)(second)

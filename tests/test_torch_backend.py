@@ -128,8 +128,12 @@ def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(freeze):
 
 
 def test_an_assertion_is_a_fault_like_any_other():
-    compiled, labels = strict(lambda x: nn.functional.one_hot(x, 3) * 2), tensor([0, 2])
-    with pytest.raises(tilewright.Error, match="smaller than num_classes"):
+    def function(x):
+        torch._assert_async((x < 3).all(), "a label is too great")
+        return nn.functional.one_hot(x.clamp(max=2), 3) * 2
+
+    compiled, labels = strict(function), tensor([0, 2])
+    with pytest.raises(tilewright.Error, match="a label is too great"):
         compiled(labels + 1).cpu(), compiled(labels)  # on a GPU, the next call raises
     assert compiled(labels).tolist() == [[2, 0, 0], [0, 0, 2]]
 
