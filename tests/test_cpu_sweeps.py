@@ -80,6 +80,13 @@ def test_transposed_operands(cpu, shape, dtype, dynamic):
     assert_all_close(run(cpu, function, x, x[::-1], dynamic=dynamic), expected, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_padding_that_masks_whole_registers(cpu, dtype):
+    x, margins = normal(2, 3, 16, dtype=dtype) + 9, [(1, 15), (9, 7), (30, 18)]
+    found = run(cpu, lambda b, x: [b.Pad(x, [0, 2, before, 0, 2, after]) for before, after in margins], x)
+    assert_all_close(found, [np.pad(x, [(0, 0), (2, 2), margin]) for margin in margins], tolerance=0)
+
+
 def test_nothing_is_read_outside_an_input():
     """It lies between pages that cannot be read."""
     memory = np.frombuffer(mmap.mmap(-1, 3 * mmap.PAGESIZE), np.float32).reshape(3, 1, 1, 8, -1)

@@ -1,5 +1,8 @@
 """What is particular to CPUs: masked vector accesses, and the entry point that the thread pool calls."""
 
+from dataclasses import replace
+from typing import TypeVar
+
 import numpy as np
 
 from tilewright.backends.emitter import NAME, Emitter, accessed_type, constant, memory_type
@@ -15,6 +18,8 @@ from tilewright.thread import ir
 
 _ZERO_RUNS = 1, 512, 2048, 8192  # bytes
 _LONGEST_SHUFFLED_STRIDE = 4  # up to here, loading everything and picking beats a gather
+
+Access = TypeVar("Access", ir.Load, ir.Store)
 
 
 class CpuEmitter(Emitter):
@@ -92,10 +97,28 @@ class CpuEmitter(Emitter):
         steps = self.splat(self.index(varying, "i32" if fits_32_bits(varying) else "i64"), width)
         return self.emit("ptr", f"getelementptr {memory_type(buffer.dtype)}, {base}, {steps}", width), False
 
+    def _halves(self, access: Access, width: int) -> list[Access]:
+        """Of a masked access that is wider than a register. LLVM 22 cuts one wrongly where a whole part is masked."""
+        element, half = element_of(width), element_of(width // 2)
+        is_wide = width * access.buffer.dtype.bytes > self.target.vector_bytes
+        if not is_wide or not self.target.has_masked_vectors or element not in symbols_of(access.bounds):
+            return []
+        return [
+            replace(
+                access, offset=access.offset.substitute(x), bounds=open_bounds(b.substitute(x) for b in access.bounds)
+            )
+            for x in ({element: half}, {element: half + width // 2})
+        ]
+
     def load(self, load: ir.Load) -> Operand:
         buffer, width = load.buffer, load.result.width
         if self.target.has_masked_vectors and (picked := self._load_and_pick(load)):
             return picked
+        if halves := self._halves(load, width):
+            parts = [self.load(replace(half, result=ir.Value(buffer.dtype, width // 2))) for half in halves]
+            return self.emit(
+                parts[0].element, f"shufflevector {parts[0]}, {parts[1]}, {sequence('i32', range(width))}", width
+            )
         pointer, is_contiguous = self._addresses(buffer, load.offset, width)
         mask = self.test(load.bounds)
         if not is_contiguous:
@@ -162,6 +185,10 @@ class CpuEmitter(Emitter):
         return self.emit("i1", f"call i1 @llvm.vector.reduce.and({mask})")
 
     def store(self, store: ir.Store, value: Operand) -> None:
+        if halves := self._halves(store, value.width):
+            for number, half in enumerate(halves):
+                self.store(half, self.slice(value, number * value.width // 2, value.width // 2))
+            return
         pointer, is_contiguous = self._addresses(store.buffer, store.offset, value.width)
         mask = self.test(store.bounds)
         plain = f"store {value}, {pointer}, align {store.buffer.dtype.bytes}"
