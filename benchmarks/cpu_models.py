@@ -26,7 +26,9 @@ from tilewright.measurement.timing import time_model
 
 Cases = dict[str, list[Any]]
 FOLDER = Path(tempfile.gettempdir(), "tilewright-onnx-models")
-_TOLERANCES = {"f32": 1e-4, "bf16": 0.05, "int8": 0.2}  # of the error's norm, against that of ONNX Runtime's output
+# Of the error's norm, against that of ONNX Runtime's output. One scale for a whole tensor magnifies every rounding, so
+# on a quantised file its own results differ by 0.15 from one level of optimisation to another.
+_TOLERANCES = {"f32": 1e-4, "bf16": 0.05, "int8": 0.1, "quantised": 0.3}
 
 
 def _saved(folder: Path, name: str, build: Callable[[], networks.Network], *wanted: str) -> tuple[Path, Cases]:
@@ -81,7 +83,7 @@ def _rows(name: str, folder: Path, target: str, precisions: Sequence[str]) -> It
         model = tilewright.compile(source, target=target, precision=option)
         for case, inputs in cases.items():
             error = onnx_models.error_of(model(*inputs)[0], peer(source)(*inputs)[0])
-            if not error <= _TOLERANCES.get(precision, _TOLERANCES["int8"]):
+            if not error <= _TOLERANCES[precision]:
                 raise tilewright.Error(f"{case} in {precision} differs from ONNX Runtime by {error:.1e}")
             times = time_model(model, inputs, [peer(theirs)])
             yield row(
@@ -98,7 +100,7 @@ def main() -> None:
         "--precisions",
         nargs="+",
         default=["f32"],
-        choices=[*_TOLERANCES, "quantised"],
+        choices=_TOLERANCES,
         help="int8 is timed against ONNX Runtime's dynamic quantisation, and with 'quantised' both run that file",
     )
     options = parser.parse_args()
