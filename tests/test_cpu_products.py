@@ -218,3 +218,12 @@ def test_shortened_convolutions_fuse_with_what_follows():
 
     x = normal(1, 128, 11, 12)
     check(model_of(function, x), CPU, [x])
+
+
+@pytest.mark.parametrize("sliced", [(0, 1), (2,)])
+def test_attention_whose_heads_have_a_bounded_but_dynamic_width(sliced, where):
+    b, lengths = Builder(), (30, 50, 50)
+    inputs = [b.input(f"x{n}", [2, length, "width" if n in sliced else 8]) for n, length in enumerate(lengths)]
+    proto = b.model(attention(b, *(b.Slice(x, [0], [24], [2]) for x in inputs), 0.0))
+    calls = ([normal(2, x, width if n in sliced else 8, seed=n) for n, x in enumerate(lengths)] for width in (40, 7))
+    check(proto, where, *calls)

@@ -66,13 +66,12 @@ class CpuChainSchedule(ChainSchedule):
 
     @property
     def staging_bytes(self) -> int:
-        """At most: with room for every fragment, each in the widest type."""
+        """At most. There is room for every fragment, and for vectors of the widest type."""
         (height, width), step, chain = self.config.workgroup, self.config.reduction, self.chain
         tiles = len(chain.products) * step + len(chain.sums) * (step + width)
         vectors = [height] * (len(self.weights.of_rows) + 4) + [step] * len(self.weights.of_keys)
-        parked = height * tiles * DType.FLOAT32.bytes + sum(
-            n * DType.FLOAT64.bytes + STAGING_ALIGNMENT for n in vectors
-        )
+        parked = height * tiles * DType.FLOAT32.bytes
+        parked += sum(length * DType.FLOAT64.bytes + STAGING_ALIGNMENT for length in vectors)
         return parked + sum(x.bytes + STAGING_ALIGNMENT for x in (*self.staying.values(), *self.passing.values()))
 
     def problem(self) -> str | None:

@@ -22,7 +22,7 @@ class LoweringConfig:
     """
 
     workgroup: Pair
-    reduction: int  # the step of the sequential reduction loop
+    reduction: int  # the step of the sequential reduction loop; with a CPU's dot instruction, in words
     subgroup: Pair  # with a matrix instruction, the tile of the team of subgroups that issues it
     thread: Pair  # the vector that a lane holds in one register
     padding: tuple[int, int, int] = (1, 1, 1)  # what the innermost row, column and depth loops are rounded up to

@@ -123,7 +123,7 @@ class _Link:
     def _as_product(self, node: Contract) -> Contract | None:
         """With the operand that stays for all keys on the left."""
         still, moving = sorted(node.children, key=lambda side: self.keys[-1] in side.symbols)
-        is_matrix = len(node.loops) == 1 and node.loops[0].extent.is_below(WIDEST + 1) and not windows_of(node)
+        is_matrix = len(node.loops) == 1 and _fits_a_tile(node.loops[0].extent) and not windows_of(node)
         fits = is_matrix and _is_operand(still) and _is_operand(moving) and still.symbols.isdisjoint(self.keys)
         return Contract(node.loops, still, moving) if fits else None
 
@@ -139,6 +139,11 @@ class _Link:
         return scalar.cast(Relative(inlined), op.dtype)
 
 
+def _fits_a_tile(length: Index) -> bool:
+    """A tile takes all of it, so a bound on a dynamic length is not enough."""
+    return length.constant is not None and length.constant <= WIDEST
+
+
 def _is_operand(side: Scalar) -> TypeGuard[Load]:
     return isinstance(side, Load) and not side.lookups
 
@@ -151,7 +156,7 @@ def _link(op: Structured, operands: _Operands) -> _Link | None:
         return None
     for middle, value in (node.left, node.right), (node.right, node.left):
         link, columns = _Link(node.loops), trip_count(x for x in op.axes if x not in middle.symbols)
-        if _is_operand(middle) and _is_operand(value) and columns.is_below(WIDEST + 1):
+        if _is_operand(middle) and _is_operand(value) and _fits_a_tile(columns):
             weights = link.inline(middle)
             products = [x for x in scalar.reductions(weights) if isinstance(x, Contract)]
             # A gate for a whole image, say, would be computed again for each of its pixels.
