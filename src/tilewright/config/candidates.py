@@ -82,7 +82,7 @@ def _cpu_tilings(contraction: Contraction, target: Target) -> Iterator[LoweringC
     rows, columns = register_tile(target, trip_count(contraction.columns))
     heights = _useful([rows * count for count in (2, 4, 6, 8, 9, 12, 16, 17, 24, 32, 33)], Run(contraction.rows))
     widths = _useful([columns * count for count in (1, 2, 4, 8)], Run(contraction.columns))
-    steps, tap = [64, 128, 192, 256, 384, 512], contraction.depth[-1].extent.constant
+    steps, tap = [64, 128, 192, 256, 384, 512, 768], contraction.depth[-1].extent.constant
     if tap and contraction.depth[1:]:  # only whole taps let an image be read in place
         steps = sorted({*steps, *(step // tap * tap or step for step in steps)})
     steps = _useful(steps, Run(contraction.depth))
