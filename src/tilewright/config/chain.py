@@ -23,7 +23,7 @@ from tilewright.config.staged import (
     LINE_BYTES,
     STAGING_ALIGNMENT,
     Staged,
-    smallest_stride,
+    minor_axis_of,
     stage_like_results,
     stage_matrix,
     stage_result_piece,
@@ -106,7 +106,7 @@ class ChainSchedule:
         return round_up(product.loops[0].extent, self.matrix.depth if self.matrix else FMA_UNROLL).offset
 
     def _stage(self, value: Scalar, runs: tuple[Run, Run], tile: Pair, needs_zeros: bool) -> Staged:
-        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+        minor = minor_axis_of(value, runs)
         return stage_matrix(self.target.copy_engine, value, runs, tile, minor, needs_zeros)
 
     @cached_property

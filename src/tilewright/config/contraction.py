@@ -12,7 +12,7 @@ from tilewright.config.panels import stage_for_broadcasts, stage_in_panels
 from tilewright.config.staged import (
     STAGING_ALIGNMENT,
     Staged,
-    smallest_stride,
+    minor_axis_of,
     stage_across_depth,
     stage_along_depth,
     stage_by_lanes,
@@ -116,7 +116,7 @@ class ContractionSchedule:
             if axis == 1:
                 return stage_in_panels(value, runs, tile, 0, self.config.subgroup[1])
             return stage_for_broadcasts(value, runs, tile)
-        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+        minor = minor_axis_of(value, runs)
         if self.target.works_in_lockstep:
             return self._shuffled(axis, stage_by_lanes(value, runs, tile, minor))
         engine, shares = self.target.copy_engine, self.config.cluster if axis == 1 else 1

@@ -12,7 +12,7 @@ from tilewright.config.chain import ChainSchedule, tiled_rows, width_of
 from tilewright.config.contraction import staging_limit
 from tilewright.config.lowering import LoweringConfig, Pair
 from tilewright.config.registers import RegisterPlan, for_a_copy, lockstep_plan
-from tilewright.config.staged import LINE_BYTES, Staged, smallest_stride, stage_by_lanes
+from tilewright.config.staged import LINE_BYTES, Staged, minor_axis_of, stage_by_lanes
 from tilewright.config.swizzles import best_shuffle, shuffled
 from tilewright.dispatch.chain import LEAST_TEAMS
 from tilewright.dispatch.ir import Dispatch
@@ -42,7 +42,7 @@ class LockstepChainSchedule(ChainSchedule):
         return self.target.matrix
 
     def _stage(self, value: Scalar, runs: tuple[Run, Run], tile: Pair, needs_zeros: bool) -> Staged:
-        minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+        minor = minor_axis_of(value, runs)
         staged = dataclasses.replace(stage_by_lanes(value, runs, tile, minor), needs_zeros=needs_zeros)
         side = int(runs[0] == self.keys)
         along_depth = minor != (runs[1] == self.columns)  # the keys are the depth of a sum

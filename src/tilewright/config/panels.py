@@ -3,7 +3,7 @@
 import dataclasses
 
 from tilewright.config.lowering import Pair
-from tilewright.config.staged import Staged, smallest_stride
+from tilewright.config.staged import Staged, minor_axis_of
 from tilewright.dispatch.ir import buffer_of
 from tilewright.graph import scalar
 from tilewright.graph.scalar import Load, Scalar
@@ -19,7 +19,7 @@ _PAGE_BYTES = 4096  # hardware prefetchers do not follow longer strides
 
 def stage_for_broadcasts(value: Scalar, runs: tuple[Run, Run], tile: Pair) -> Staged:
     """A left operand, which is read an element at a time, and so may lie either way up."""
-    minor = 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+    minor = minor_axis_of(value, runs)
     layout = PanelLayout(tile[1 - minor], tile[minor], tile[minor])
     return Staged(value, runs, minor, layout, None, is_in_place=_is_broadcast_in_place(value, runs[1], tile[1]))
 

@@ -107,6 +107,11 @@ def smallest_stride(value: Scalar, loops: Loops) -> float:
     return min((abs(stride.offset) for stride in strides if stride and stride.constant is not None), default=math.inf)
 
 
+def minor_axis_of(value: Scalar, runs: tuple[Run, Run]) -> int:
+    """The run along which it lies closer in memory."""
+    return 0 if smallest_stride(value, runs[0].loops) < smallest_stride(value, runs[1].loops) else 1
+
+
 def _rounded_up(bounds: Bounds, grain: int) -> Bounds:
     return open_bounds(Bound(bound.position, round_up(bound.extent, grain)) for bound in bounds)
 
