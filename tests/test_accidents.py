@@ -223,7 +223,9 @@ def test_the_first_calls_may_come_from_eight_threads(interface, place, tmp_path,
     model = _through(interface, place, tmp_path)
     if interface == "torch.compile":  # PyTorch cannot trace while another thread calls
         _assert_works(model, 3)
-    _in_eight_threads(lambda number: _assert_works(model, 4 + number % 2), 2 if place["device"] == "sim" else 20)
+    # In PyTorch 2.11, threads would leave these settings changed.
+    with torch._dynamo.config.patch(assume_static_by_default=True, automatic_dynamic_shapes=True):
+        _in_eight_threads(lambda number: _assert_works(model, 4 + number % 2), 2 if place["device"] == "sim" else 20)
     assert len(programs) == (2 if interface == "jit" else 1)
 
 

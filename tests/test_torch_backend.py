@@ -104,8 +104,8 @@ def test_inputs_may_overlap_otherwise_than_when_they_were_traced(first):
         assert_close((results[0], ours), (results[1], theirs))
 
 
-@pytest.mark.parametrize("freeze", [False, True])
-def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(freeze):
+@pytest.mark.parametrize(("dynamic", "freeze"), [(False, False), (False, True), (True, False)])
+def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(dynamic, freeze):
     class Tally(nn.Module):
         def __init__(self):
             super().__init__()
@@ -124,7 +124,7 @@ def test_an_input_may_come_to_overlap_a_parameter_or_a_buffer(freeze):
             results.append(function(tensor([7.0, 8, 9]), module.total))
         return results, module.weight, module.total
 
-    assert_close(run(lambda module: strict(module, freeze=freeze)), run(lambda module: module))
+    assert_close(run(lambda module: strict(module, dynamic, freeze=freeze)), run(lambda module: module))
 
 
 def test_an_assertion_is_a_fault_like_any_other():

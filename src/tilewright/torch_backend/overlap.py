@@ -33,12 +33,14 @@ def guard_overlaps(
     expected = _overlaps(examples, watched, written)
 
     @functools.lru_cache(_MOST_PATTERNS)
-    def for_pattern(_: object) -> Any:
-        return compile_anew(GraphModule(module, copy.deepcopy(module.graph)).forward)
+    def for_pattern(*_: object) -> Any:
+        """At fixed sizes, as PyTorch fails to compare a dynamic tensor with a parameter."""
+        return compile_anew(GraphModule(module, copy.deepcopy(module.graph)).forward, dynamic=False)
 
     def call(*arguments: Any) -> Any:
-        pattern = _overlaps(arguments, watched, written)
-        return (compiled if pattern == expected else for_pattern(pattern))(*arguments)
+        if (pattern := _overlaps(arguments, watched, written)) == expected:
+            return compiled(*arguments)
+        return for_pattern(pattern, *(size for size in arguments if isinstance(size, int)))(*arguments)
 
     return call
 
