@@ -59,11 +59,14 @@ def _mean_seconds(call: Callable[[], Any], between: Callable[[], Any]) -> float:
 
 
 def _seconds_spun(call: Callable[[], Any]) -> float:
-    time.sleep(_PAUSE_SECONDS)
-    call()
-    start = time.process_time()
-    time.sleep(_PAUSE_SECONDS)
-    return time.process_time() - start
+    """The least of a few, as other libraries' threads wake now and then."""
+    times = []
+    for _ in range(3):
+        call()
+        start = time.process_time()
+        time.sleep(_PAUSE_SECONDS)
+        times.append(time.process_time() - start)
+    return min(times)
 
 
 def table() -> str:
