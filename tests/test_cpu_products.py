@@ -227,3 +227,12 @@ def test_attention_whose_heads_have_a_bounded_but_dynamic_width(sliced, where):
     proto = b.model(attention(b, *(b.Slice(x, [0], [24], [2]) for x in inputs), 0.0))
     calls = ([normal(2, x, width if n in sliced else 8, seed=n) for n, x in enumerate(lengths)] for width in (40, 7))
     check(proto, where, *calls)
+
+
+@pytest.mark.parametrize("sizes", [(0, 5, 4, 4), (3, 0, 4, 4), (3, 5, 0, 4), (3, 5, 4, 0)])
+def test_attention_with_an_empty_axis(sizes):
+    rows, keys, depth, width = sizes
+    arrays = normal(2, rows, depth), normal(2, keys, depth), normal(2, keys, width), normal(2, rows, keys)
+    weights = np.exp(arrays[0] @ arrays[1].swapaxes(1, 2) + arrays[3])
+    (found,) = tilewright.compile(model_of(attention, *arrays), **CPU)(*arrays)
+    assert_close(found, weights / weights.sum(-1, keepdims=True) @ arrays[2])

@@ -141,7 +141,7 @@ class _Link:
 
 def _fits_a_tile(length: Index) -> bool:
     """A tile takes all of it, so a bound on a dynamic length is not enough."""
-    return length.constant is not None and length.constant <= WIDEST
+    return 0 < (length.constant or 0) <= WIDEST
 
 
 def _is_operand(side: Scalar) -> TypeGuard[Load]:
