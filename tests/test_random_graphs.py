@@ -12,6 +12,6 @@ def test_random_graph(where, seed):
     check(graph.model, where, *graph.calls, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(60), 31128])  # the last has a product with no depth
 def test_random_program(where, seed):
     check_program(seed, where)

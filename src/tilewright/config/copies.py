@@ -128,6 +128,7 @@ def _plan(engine: CopyEngine, buffer: Buffer, access: IndexMap, major: Side, min
     _require(len(box.axes) <= engine.most_axes and max(box.steps) <= engine.largest_step)
     _require(max(box.lengths) <= engine.longest_side and _starts_aligned(engine, buffer, box.coordinates[0], minor))
     extents, strides = tuple(axis.extent for axis in box.axes), tuple(axis.stride for axis in box.axes)
+    _require(ZERO not in extents)
     for distance in (start, *strides[1:]):
         _require(distance.is_nonnegative and distance.alignment * buffer.dtype.bytes % engine.alignment_bytes == 0)
     swizzle_bytes = minor.length * buffer.dtype.bytes
