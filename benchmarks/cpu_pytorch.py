@@ -27,10 +27,13 @@ def _minilm(*shapes: tuple[int, int]) -> tuple[torch.nn.Module, Cases]:
     return networks.minilm_module(random_weights=True), cases
 
 
-def _resnet(batch: int) -> tuple[torch.nn.Module, Cases]:
-    return networks.resnet_module(random_weights=True), {
-        f"ResNet-50, batch {batch}": (torch.randn(batch, 3, 224, 224),)
-    }
+def _resnet(batch: int, breaks_graph: bool = False) -> tuple[torch.nn.Module, Cases]:
+    """A batch norm without a momentum reads its step count in Python, and so is left out of the compiled graphs."""
+    module = networks.resnet_module(random_weights=True)
+    for layer in module.modules():
+        layer.momentum = None if breaks_graph else 0.1
+    name = f"ResNet-50, batch {batch}" + ", with graph breaks" * breaks_graph
+    return module, {name: (torch.randn(batch, 3, 224, 224),)}
 
 
 MODELS: dict[str, Callable[[], tuple[torch.nn.Module, Cases]]] = {
@@ -39,6 +42,7 @@ MODELS: dict[str, Callable[[], tuple[torch.nn.Module, Cases]]] = {
     "gpt2": lambda: (networks.gpt2_module(True), {"GPT-2, 1 token after 128": networks.gpt2_inputs(1, 1, 128)}),
     "minilm-training": lambda: _minilm((8, 128)),
     "resnet-training": lambda: _resnet(4),
+    "resnet-breaks-training": lambda: _resnet(4, breaks_graph=True),
 }
 
 

@@ -21,6 +21,7 @@ from tilewright.config.schedules import BundleSchedule, schedules_of
 from tilewright.config.selection import Origin, Split, Variant, select_variants
 from tilewright.config.sweep import SweepSchedule
 from tilewright.config.transposition import transpose_filters
+from tilewright.config.turning import turn_results
 from tilewright.dispatch.chaining import chain_contractions
 from tilewright.dispatch.folding import fold_constants
 from tilewright.dispatch.formation import form_dispatches, separate_outputs
@@ -95,6 +96,8 @@ def compile_graph(graph: Graph, options: Options, trace: Trace) -> Program:
     calls = trace("overwriting", CALLS, overwrite_inputs(calls, graph))
     if target.is_cpu or options.deterministic or not target.has_atomics:
         calls = trace("ordered", CALLS, order_updates(calls))
+    if target.is_cpu:
+        calls = trace("turned", CALLS, turn_results(calls, target))
     calls = trace("realigned", CALLS, transpose_filters(realign_masks(realign_operands(calls, target), target), target))
     calls = trace("packed", CALLS, pack_constants(calls, target))
     calls = trace("paired", CALLS, pair_contractions(calls, outputs, target))

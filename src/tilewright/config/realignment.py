@@ -2,6 +2,7 @@
 
 That serves rows of 35 or 1003 elements, channels-first images, and operands that must be converted. One pass over the
 operand at full occupancy is much cheaper than a few lanes fetching it again for every tile, unless the work is tiny.
+A CPU copies only channels-first images, for the reason that `turning` gives.
 
 The copy keeps the windows of a convolution, so it is no larger than the image. With very few channels it takes in the
 innermost filter axis too, since rows of 3 elements would waste the engine and rows of 21 do not.
@@ -11,7 +12,8 @@ from __future__ import annotations
 
 from tilewright.buffers import Buffer, Space
 from tilewright.config.copies import Axis, Side, axes_of, plan_copy
-from tilewright.config.staged import LINE_BYTES, lane_access
+from tilewright.config.staged import LINE_BYTES, lane_access, smallest_stride
+from tilewright.config.turning import is_better_along
 from tilewright.dispatch.formation import simplify_loops
 from tilewright.dispatch.ir import Call, Contraction, Dispatch, Result, buffer_of
 from tilewright.graph import scalar
@@ -37,20 +39,17 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
             contraction = call.dispatch.contraction
             if not contraction or _is_tiny(call.dispatch, contraction, target):
                 break
-            if not target.copy_engine and not target.matrix_for(contraction.left.dtype):
-                break  # fused multiply-adds are slow enough to hide narrow loads
             operand = contraction.node.children[side]
             free = contraction.columns if operand is contraction.right else contraction.rows
             sources = {buffer_of(load): call.arguments[buffer_of(load)] for load in scalar.loads(operand)}
             if all(isinstance(source, Constant) for source in sources.values()):
                 continue  # it will be packed
-            if _is_addressable(target, operand, free, contraction):
-                continue
-            if not (plan := _plan(f"aligned{side}", operand, free, contraction)):
+            choices = _better_runs(call, operand, free, contraction, target)
+            if not choices or not (plan := _plan(f"aligned{side}", operand, free, contraction, choices)):
                 continue
             copy, load, minor = plan
             dispatch = simplify_loops(call.dispatch.with_reduction(_reading(contraction.node, operand, load, minor)))
-            if not target.copy_engine and isinstance(operand, Load) and not _gains_vectors(dispatch, load):
+            if target.works_in_lockstep and isinstance(operand, Load) and not _gains_vectors(dispatch, load):
                 continue
             key = (copy, *sources.values())
             if key not in copies:
@@ -59,6 +58,19 @@ def realign_operands(calls: list[Call], target: Target) -> list[Call]:
             call = call.with_dispatch(dispatch, {buffer_of(load): copies[key]})
         realigned.append(call)
     return realigned
+
+
+def _better_runs(call: Call, operand: Scalar, free: Loops, contraction: Contraction, target: Target) -> list[Loops]:
+    """Those that a copy's rows may run along. There are none if the operand is best read where it lies."""
+    if target.is_cpu:
+        nearest, other = sorted((free, contraction.depth), key=lambda loops: smallest_stride(operand, loops))
+        is_plain = isinstance(operand, Load) and not operand.lookups and not contraction.twins
+        return [other] if is_plain and is_better_along(other, nearest, call, target) else []
+    if not target.copy_engine and not target.matrix_for(contraction.left.dtype):
+        return []  # fused multiply-adds are slow enough to hide narrow loads
+    if _is_addressable(target, operand, free, contraction):
+        return []
+    return [free] if contraction.sums_over_pixels and free else [contraction.depth, free]
 
 
 def _reading(node: Contract, operand: Scalar, load: Load, minor: Loops) -> Scalar:
@@ -126,7 +138,9 @@ def _is_narrow(operand: Scalar, loops: Loops) -> bool:
     return len(loops) > 1 and (loops[-1].extent * operand.dtype.bytes).is_below(_NARROW_ROW_BYTES)
 
 
-def _plan(name: str, operand: Scalar, free: Loops, contraction: Contraction) -> tuple[Dispatch, Load, Loops] | None:
+def _plan(
+    name: str, operand: Scalar, free: Loops, contraction: Contraction, choices: list[Loops]
+) -> tuple[Dispatch, Load, Loops] | None:
     """The dispatch that makes the copy, the load that reads it, and the loops along its rows."""
     load = scalar.without_casts(operand)
     found = axes_of(load.map) if isinstance(load, Load) and not load.lookups else None
@@ -134,9 +148,7 @@ def _plan(name: str, operand: Scalar, free: Loops, contraction: Contraction) -> 
     if not found and any(len(bound.position.variables) > 1 for x in scalar.loads(operand) for bound in x.map.bounds):
         return None
 
-    minor = _minor_loops(
-        operand, [free] if contraction.sums_over_pixels and free else [contraction.depth, free], windows
-    )
+    minor = _minor_loops(operand, choices, windows)
     windows = [axis for axis in windows if axis.coordinate.variables.isdisjoint(minor)]
     in_windows = {loop for axis in windows for loop in axis.coordinate.variables}
     places = {axis: variable(f"window{number}", axis.extent) for number, axis in enumerate(windows)}

@@ -6,17 +6,16 @@
 Within a region none of these moves data. The clone keeps PyTorch's strides right where an op of its own reads `x`.
 """
 
-from typing import Any
+import functools
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
 from tilewright.frontends.torch.call import Call, translates
 from tilewright.frontends.torch.library import define
 from tilewright.frontends.torch.metadata import example_of
 from tilewright.graph.ir import Assembled, Piece, Tensor, new_loops, positions
-from tilewright.torch_backend.support import is_view
+from tilewright.torch_backend.saved_tensors import change_saved, hidden_saved, insert_after
 
 aten = torch.ops.aten
 _VECTOR_BYTES = 16
@@ -38,20 +37,10 @@ def _translate(call: Call) -> Tensor:
 
 
 def pad_saved_products(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
-    """The forward graph's outputs after its first `result_count` are the saved ones."""
-    output = forward.graph.output_node()
-    results, saved = set(output.args[0][:result_count]), output.args[0][result_count:]
-    arguments = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    for node in saved:
-        if node.name in arguments and (length := _padded_length(node)) and not _is_seen(node, results):
-            readers, argument = [user for user in node.users if user is not output], arguments[node.name]
-            padded = _insert_after(node, _padded_rows, length)
-            output.replace_input_with(node, padded)
-            _read_without_padding(padded, node, readers, example_of(node).shape[-1])
-            argument.meta["val"] = example_of(padded)
-            _read_without_padding(argument, argument, list(argument.users), example_of(node).shape[-1])
-    forward.recompile()
-    backward.recompile()
+    for node, argument in hidden_saved(forward, backward, result_count):
+        if length := _padded_length(node):
+            unpad = functools.partial(_without_padding, example_of(node).shape[-1])
+            change_saved(node, argument, insert_after(node, _padded_rows, length), unpad)
 
 
 def _padded_length(node: Node) -> int | None:
@@ -62,22 +51,5 @@ def _padded_length(node: Node) -> int | None:
     return -(-length // grain) * grain if is_ragged else None
 
 
-def _is_seen(node: Node, results: set[Node]) -> bool:
-    """Whether the caller gets the tensor or a view of it, which must have eager's strides."""
-    return node in results or any(_is_seen(user, results) for user in node.users if is_view(user))
-
-
-def _read_without_padding(padded: Node, old: Node, readers: list[Node], length: int) -> None:
-    new = _insert_after(_insert_after(padded, aten.slice.Tensor, -1, 0, length), aten.clone.default)
-    for reader in readers:
-        reader.replace_input_with(old, new)
-
-
-def _insert_after(operand: Node, target: Any, *settings: int) -> Node:
-    """Or, after an argument, just before its first reader."""
-    graph, example = operand.graph, example_of(operand)
-    place = min(operand.users) if operand.op == "placeholder" else operand.next
-    with graph.inserting_before(place), detect_fake_mode(example):
-        node = graph.call_function(target, (operand, *settings))
-        node.meta["val"] = target(example, *settings)
-    return node
+def _without_padding(length: int, padded: Node) -> Node:
+    return insert_after(insert_after(padded, aten.slice.Tensor, -1, 0, length), aten.clone.default)

@@ -22,6 +22,7 @@ from tilewright.frontends.torch.importer import NUMBER_TYPES, is_size, operands_
 from tilewright.frontends.torch.metadata import example_of, symbol_name, tensors_in
 from tilewright.frontends.torch.seeds import is_seed_draw
 from tilewright.torch_backend.faults import assertions_as_checks
+from tilewright.torch_backend.images import pass_images_channels_last
 from tilewright.torch_backend.region import Parameters, Region
 from tilewright.torch_backend.release import release_points
 from tilewright.torch_backend.support import Support, exposed_by, is_collective, is_float_arithmetic, is_update, is_view
@@ -62,6 +63,7 @@ class Partition:
             if node not in self._updates:
                 self._place(node)
         self._place_updates()
+        pass_images_channels_last(module.graph, self._is_private)
 
     def _place(self, node: Node) -> None:
         if self._mutation:  # stages reorder ops, which only a functional graph allows
@@ -118,6 +120,12 @@ class Partition:
             self._stages.append(_Stage(device))
         self._stages[last].nodes.append(node)
         self._stage_of[node], self._earliest_use[node] = self._stages[last], last
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether it goes from one region to another, and nothing else can see how it lies."""
+        stages = [self._stage_of.get(x) for x in (node, *node.users)]
+        is_compiled = all(stage and stage.device for stage in stages) and node not in self._updates
+        return is_compiled and node not in self._support.exposed and any(stage is not stages[0] for stage in stages)
 
     def _contents(self, stage: _Stage) -> tuple[list[Node], list[Node]]:
         """What a stage reads from outside, and its nodes with the free ones that they read."""

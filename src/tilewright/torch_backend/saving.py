@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import Graph, GraphModule, Node
 
 from tilewright.frontends.torch.seeds import merge_seeds
+from tilewright.torch_backend.images import save_images_channels_last
 from tilewright.torch_backend.padding import pad_saved_products
 
 aten = torch.ops.aten
@@ -19,6 +20,9 @@ def split_joint_graph(joint: GraphModule, inputs: Sequence[Any], **settings: Any
     with torch._functorch.config.patch(recompute_views=True):
         forward, backward = min_cut_rematerialization_partition(merge_seeds(joint), inputs, **settings)
     pad_saved_products(forward, backward, settings["num_fwd_outputs"])
+    save_images_channels_last(forward, backward, settings["num_fwd_outputs"])
+    forward.recompile()
+    backward.recompile()
     return forward, backward
 
 
