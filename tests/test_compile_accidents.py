@@ -18,8 +18,9 @@ from tilewright.backends import cache, workers
 
 # LLVM's part of the first compile never ends. The workers say when they have got there.
 _STUCK_COMPILE = """
-import os, pickle, sys, tilewright
+import os, pickle, signal, sys, tilewright
 from tilewright.backends import cache, workers
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 stall = f"import os, time; open({sys.argv[1]!r} + f'/{{os.getpid()}}', 'w'); time.sleep(600)"
 cache.call_in_worker = lambda *_: workers.call_in_worker("builtins:exec", pickle.dumps((stall,)))
 try:
